@@ -1,0 +1,12 @@
+"""The typed graph IR. It knows no model family and no device."""
+
+from mmproj.hir import ops
+from mmproj.hir.facts import Dim, Fact
+from mmproj.hir.module import Module, ProjectionGraph, Size, SizesLike
+from mmproj.hir.node import Node, Op, Source, Stage
+from mmproj.hir.rewrite import Phase, Rewritten, replay, run_phases
+
+__all__ = [
+    "Dim", "Fact", "Module", "Node", "Op", "Phase", "ProjectionGraph", "Rewritten", "Size", "SizesLike", "Source",
+    "Stage", "ops", "replay", "run_phases",
+]  # fmt: skip

@@ -1,0 +1,141 @@
+"""A module: named outputs, and everything that they need."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mmproj.errors import GraphError
+from mmproj.hir import ops
+from mmproj.hir.facts import Dim, static
+from mmproj.hir.node import Node, Op, Stage, evaluate, schedule
+from mmproj.hir.printing import listing
+
+Size = tuple[int, ...]
+SizesLike = Sequence[Any] | np.ndarray | torch.Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class Module:
+    """A self-contained computation. Its first output is the main one."""
+
+    outputs: Mapping[str, Node]
+    spellings: tuple[tuple[str, str], ...] = ()
+    """Pairs of a prefix of the weights' names, and another way in which checkpoints spell it."""
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return schedule(self.outputs.values())
+
+    @cached_property
+    def uses(self) -> Counter[Node]:
+        return Counter([*(used for node in self.nodes for used in node.inputs), *self.outputs.values()])
+
+    @property
+    def output(self) -> Node:
+        return next(iter(self.outputs.values()))
+
+    @cached_property
+    def media(self) -> Node:
+        return self.find(ops.media)[0]
+
+    @cached_property
+    def sizes(self) -> Node | None:
+        """None once the sizes are pinned."""
+        return next(iter(self.find(ops.sizes)), None)
+
+    @cached_property
+    def weights(self) -> dict[str, tuple[int, ...]]:
+        """Each weight's name and shape."""
+        return {node.args[0]: node.args[1] for node in self.find(ops.weight)}
+
+    @cached_property
+    def constants(self) -> dict[str, torch.Tensor]:
+        return {node.args[0].key: node.args[0].tensor for node in self.find(ops.constant)}
+
+    def find(self, op: Op) -> list[Node]:
+        return [node for node in self.nodes if node.op is op]
+
+    def select(self, names: Iterable[str]) -> Module:
+        """The part of the module that these outputs need."""
+        names = list(names)
+        if not names or set(names) - set(self.outputs):
+            raise GraphError(f"cannot select the outputs {names}; the graph has {list(self.outputs)}")
+        return replace(self, outputs={name: self.outputs[name] for name in names})
+
+    def names_for(self, weight: str) -> list[str]:
+        """The names that a checkpoint may have for a weight, the published one first."""
+        others = (other + weight.removeprefix(prefix) for prefix, other in self.spellings if weight.startswith(prefix))
+        return [weight, *others]
+
+    def read_sizes(self, sizes: SizesLike | None) -> tuple[Size, ...]:
+        """A caller's sizes as rows. Clips may be given by their lengths alone: they then have no context."""
+        if self.sizes is None:
+            if sizes is not None:
+                raise GraphError("this graph's sizes are pinned, so it takes none")
+            return ()
+        if isinstance(sizes, torch.Tensor) and sizes.device.type != "cpu":
+            raise GraphError("sizes must stay on the host, so that no run waits for the device")
+        table, columns = np.asarray(sizes), self.sizes.width
+        if table.ndim == 1 and len(self.media.shape) == 1:
+            table = np.pad(table[:, None], ((0, 0), (0, columns - 1)))
+        if table.dtype.kind not in "iu" or table.shape[1:] != (columns,) or not len(table) or table.min() < 0:
+            raise GraphError(f"sizes must be one or more rows of {columns} whole numbers, not {sizes!r}")
+        return tuple(map(tuple, table.tolist()))
+
+    def layout(self, nodes: Iterable[Node], sizes: Sequence[Size]) -> list[torch.Tensor]:
+        """The values of layout nodes for items of these sizes, once every guard has passed."""
+        guards = [guard for output in self.outputs.values() for guard in output.guards]
+        table = torch.tensor(sizes, dtype=torch.int64, device="cpu")
+        return evaluate([*guards, *nodes], lambda node: table)[len(guards) :]
+
+    def extents(self, dims: Sequence[int | Dim], sizes: Sequence[Size]) -> list[int]:
+        """The real lengths of axes, for items of these sizes."""
+        symbols = list({dim.lengths for dim in dims if isinstance(dim, Dim) and dim.lengths})
+        sums = [int(lengths.sum()) for lengths in self.layout(symbols, sizes)]
+        totals: dict[Node | None, int] = dict(zip(symbols, sums, strict=True))
+        return [dim.factor * totals.get(dim.lengths, len(sizes)) if isinstance(dim, Dim) else dim for dim in dims]
+
+    def tokens(self, sizes: SizesLike | None = None) -> int:
+        """The rows of the main output."""
+        return self.extents(self.output.shape[:1], self.read_sizes(sizes))[0]
+
+    def flops(self, sizes: SizesLike | None = None) -> int:
+        """The floating-point operations of one run's matrix products."""
+        sizes, count = self.read_sizes(sizes), 0
+        for node in self.nodes:
+            if node.stage is Stage.RUN and (cost := node.op.cost(*node.args)):
+                if isinstance(cost, tuple):
+                    per_column = cost[0] * int(self.layout([cost[1]], sizes)[0].square().sum())
+                else:
+                    per_column = cost * self.extents(node.shape[:1], sizes)[0]
+                count += per_column * math.prod(map(static, node.shape[1:]))
+        return count
+
+    def __repr__(self) -> str:
+        return f"<Module of {len(self.nodes)} nodes: {dict(self.outputs)}>"
+
+    def __str__(self) -> str:
+        return listing(self.nodes, self.outputs)
+
+
+class ProjectionGraph(NamedTuple):
+    """A front end's computation for one modality."""
+
+    hir: Module
+    output: Node
+    """The node after the projection into the LM's space."""
+    input_keys: tuple[str, ...]
+    """The media; the sizes, unless they are pinned; then every weight and every constant."""
+
+    @staticmethod
+    def of(hir: Module) -> ProjectionGraph:
+        sizes = ["sizes"] if hir.sizes else []
+        return ProjectionGraph(hir, hir.output, (hir.media.args[0], *sizes, *hir.weights, *hir.constants))

@@ -1,0 +1,94 @@
+"""Ops that know where each item of a packed axis begins and ends. None lets one item see another."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmproj.hir.facts import Fact, expect, total
+from mmproj.hir.node import Node, Reach, Source, op
+
+
+def expect_lengths(*vectors: Node) -> None:
+    for lengths in vectors:
+        expect(lengths.dtype == torch.int64 and len(lengths.shape) == 1, "lengths are an int64 vector")
+        expect(lengths.sources in Source.SIZES, "lengths follow from the sizes alone")
+        expect(lengths.shape == vectors[0].shape, "the lengths are of different items")
+
+
+def _expect_packed(x: Node, lengths: Node, *others: Node) -> None:
+    expect_lengths(lengths, *others)
+    expect(x.shape[:1] == (total(lengths),), "the lengths are not those of the packed axis")
+
+
+def _starts_fact(lengths: Node) -> Fact:
+    expect_lengths(lengths)
+    return Fact(torch.int64, lengths.shape)
+
+
+@op(_starts_fact)
+def starts(lengths: Tensor) -> Tensor:
+    """Each item's first row."""
+    return lengths.cumsum(0) - lengths
+
+
+def _spread_fact(x: Node, lengths: Node) -> Fact:
+    expect_lengths(lengths)
+    expect(x.shape[:1] == lengths.shape, "it takes one row per item")
+    return Fact(x.dtype, (total(lengths), *x.shape[1:]))
+
+
+@op(_spread_fact)
+def spread(x: Tensor, lengths: Tensor) -> Tensor:
+    """Each item's value, repeated for each of its rows. For layouts only: on a device it would read back."""
+    return x.repeat_interleave(lengths, dim=0)
+
+
+@op(lambda lengths: _spread_fact(lengths, lengths))
+def positions(lengths: Tensor) -> Tensor:
+    """Each row's place within its item."""
+    first = spread.run(starts.run(lengths), lengths)
+    return torch.arange(len(first), device=first.device) - first
+
+
+def _frames_fact(x: Node, lengths: Node, counts: Node, size: int, hop: int, pad: int) -> Fact:
+    _expect_packed(x, lengths, counts)
+    expect(size > 0 and hop > 0 and pad >= 0, "size and hop are positive, and pad is not negative")
+    return Fact(x.dtype, (total(counts), size, *x.shape[1:]))
+
+
+@op(_frames_fact, host=("lengths", "counts"), reach=lambda x, _, __, size, hop, pad: Reach(pad, size - 1 - pad))
+def frames(x: Tensor, lengths: Tensor, counts: Tensor, size: int, hop: int, pad: int) -> Tensor:
+    """`counts` windows of each item. Window t starts at row t * hop - pad, and rows outside the item are zero."""
+    windows = []
+    for item, count in zip(x.split(lengths.tolist()), counts.tolist(), strict=True):
+        span = max(count - 1, 0) * hop + size
+        padded = F.pad(item, (0, 0) * (x.ndim - 1) + (pad, max(span - pad - len(item), 0)))
+        windows.append(padded.unfold(0, size, hop)[:count].movedim(-1, 1))
+    return torch.cat(windows)
+
+
+def _mirror_fact(x: Node, lengths: Node, extended: Node, margin: int) -> Fact:
+    _expect_packed(x, lengths, extended)
+    expect(len(x.shape) == 1, "it takes samples")
+    return Fact(x.dtype, (total(extended),))
+
+
+@op(_mirror_fact, host=("lengths", "extended"), reach=lambda *args: None)
+def mirror(x: Tensor, lengths: Tensor, extended: Tensor, margin: int) -> Tensor:
+    """Lengthen each item to `extended`: zeros after it, and then `margin` reflected samples at both ends."""
+    parts = []
+    for item, length in zip(x.split(lengths.tolist()), extended.tolist(), strict=True):
+        body = F.pad(item, (0, length - 2 * margin - len(item)))
+        parts += [body[1 : margin + 1].flip(0), body, body[-margin - 1 : -1].flip(0)]
+    return torch.cat(parts)
+
+
+def _item_max_fact(x: Node, lengths: Node) -> Fact:
+    _expect_packed(x, lengths)
+    return Fact(x.dtype, lengths.shape)
+
+
+@op(_item_max_fact, host=("lengths",), reach=lambda *args: None)
+def item_max(x: Tensor, lengths: Tensor) -> Tensor:
+    """Each item's largest element."""
+    return torch.stack([item.amax() for item in x.split(lengths.tolist())])
