@@ -1,0 +1,64 @@
+"""Gemma 3: SigLIP on a square picture, average-pooled to a fixed count of tokens."""
+
+import math
+
+import torch
+
+from mmproj.builders.builder import Builder
+from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.patches import Patches, resize_filter
+from mmproj.builders.towers.vit import SPELLINGS, Vit
+from mmproj.config import Config
+from mmproj.geometry import Cut, Cutter, View
+from mmproj.hir import Node, ops
+
+CROP_OPTIONS = ("pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops", "pan_and_scan_min_ratio_to_activate")
+
+
+def _tower(config: Config) -> Vit:
+    settings = config.model.section("vision_config")
+    return Vit.read(settings, width=768, heads=12, patch=16, act="gelu_pytorch_tanh", eps=1e-6)
+
+
+def vision(config: Config, g: Builder) -> Node:
+    tower, w = _tower(config), g.weights("multi_modal_projector")
+    pool, left_over = divmod(tower.side, math.isqrt(config.model.positive("mm_tokens_per_image", 256)))
+    if left_over:
+        raise config.model.refusal("mm_tokens_per_image", f"{tower.side}x{tower.side} patches do not pool to it")
+    patches = Patches(g, tower.patch, merge=pool)
+    position = (patches.y * tower.side + patches.x).after(patches.fixed(tower.side * tower.patch))
+
+    x = tower.siglip(patches.pixels(config.image), position, g.weights("vision_tower.vision_model"))
+    g.output("features", patches.in_picture_order(x))
+    x = ops.reduce(x.reshape(-1, pool**2, x.width), 1, "mean").to(torch.float32)
+    x = ops.rms_norm(x, tower.eps, w["mm_soft_emb_norm.weight"](x.width) + 1)
+    return ops.linear(x, w["mm_input_projection_weight"](x.width, lm_width(config, 2304)).permute(1, 0))
+
+
+def cutter(config: Config) -> Cutter:
+    settings, tower, filter = config.image, _tower(config), resize_filter(config.image, 2)
+    settings.section("size").require(height=tower.image, width=tower.image)
+    scanning, covered = settings.get("do_pan_and_scan", False), tower.side * tower.patch
+    smallest, most = settings.positive(CROP_OPTIONS[0], 256), settings.positive(CROP_OPTIONS[1], 4)
+    ratio = settings.positive(CROP_OPTIONS[2], 1.2)
+    if not scanning and (idle := settings.options.intersection(CROP_OPTIONS)):
+        raise settings.refusal(min(idle), "it has no effect without do_pan_and_scan=True")
+
+    def tiles(picture: View) -> tuple[int, int]:
+        long, short = max(picture.size), min(picture.size)
+        count = min(max(min(math.floor(long / short + 0.5), long // smallest), 2), most)
+        if not scanning or long / short < ratio or min(math.ceil(long / count), short) < smallest:
+            return 0, 0
+        return (1, count) if picture.width == long else (count, 1)
+
+    def cut(picture: View) -> Cut:
+        rows, columns = tiles(picture)
+        height, width = math.ceil(picture.height / max(rows, 1)), math.ceil(picture.width / max(columns, 1))
+        crops = (picture.crop(y * height, x * width, height, width) for y in range(rows) for x in range(columns))
+        squares = (view.resize(tower.image, tower.image, filter) for view in (picture, *crops))
+        return Cut(tuple(square.crop(0, 0, covered, covered) for square in squares), (rows, columns))
+
+    return cut
+
+
+FAMILY = Family(image=Encoder(vision, cutter, "vision_config", ("do_pan_and_scan", *CROP_OPTIONS)), spellings=SPELLINGS)

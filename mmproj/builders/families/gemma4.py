@@ -1,0 +1,114 @@
+"""Gemma 4 with towers: a rotary ViT pooled 3x3, and a conformer. Its geometry serves the unified model too."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from mmproj.builders.builder import Builder, Weights
+from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.layers import activation, attend, clipped_linear, linear, rms_norm, rope_theta, split_heads
+from mmproj.builders.patches import Patches, resize_filter
+from mmproj.builders.towers.conformer import Conformer
+from mmproj.config import Config, Settings
+from mmproj.geometry import Cut, Cutter, Sampler, View
+from mmproj.hir import Node, ops
+
+BUDGETS = (70, 140, 280, 560, 1120)
+
+
+def vision(config: Config, g: Builder, video: bool = False) -> Node:
+    settings, w = config.model.section("vision_config"), g.weights("model.vision_tower")
+    width, pool = settings.positive("hidden_size", 768), settings.positive("pooling_kernel_size", 3)
+    patches = Patches(g, settings.positive("patch_size", 16), merge=pool)
+    table = w["patch_embedder.position_embedding_table"](2, settings.positive("position_embedding_size", 10240), width)
+
+    x = linear(pixels(config, patches, video) * 2 - 1, w["patch_embedder.input_proj"], width, bias=False)
+    for axis, place in enumerate((patches.x, patches.y)):
+        x = x + patches.lookup(ops.narrow(table, 0, axis, 1).reshape(-1, width), place)
+    for number in range(settings.positive("num_hidden_layers", 16)):
+        x = _block(x, w["encoder.layers"][number], settings, patches)
+
+    # In float32: the scaled values overflow float16.
+    x = ops.reduce(x.to(torch.float32).reshape(-1, pool**2, width), 1, "mean") * math.sqrt(width)
+    if settings.get("standardize", False):
+        x = (x - w["std_bias"](width)) * w["std_scale"](width)
+    return project(config, g.output("features", x), settings, g.weights("model.embed_vision"))
+
+
+def _block(x: Node, w: Weights, settings: Settings, patches: Patches) -> Node:
+    heads, head = settings.positive("num_attention_heads", 12), settings.positive("head_dim", 64)
+    hidden, eps = settings.positive("intermediate_size", 3072), settings.positive("rms_norm_eps", 1e-6)
+    settings.require(num_key_value_heads=heads)
+    layer = partial(clipped_linear, clipped=settings.get("use_clipped_linears", False))
+    tables = patches.rotary((patches.x, patches.y), head // 4, rope_theta(settings, 100.0), groups=2)
+
+    y = rms_norm(x, w["input_layernorm"], eps)
+    q, k, v = (split_heads(layer(y, w["self_attn"][f"{name}_proj"], heads * head), heads) for name in "qkv")
+    q = ops.rotate(rms_norm(q, w["self_attn.q_norm"], eps), *tables)
+    k = ops.rotate(rms_norm(k, w["self_attn.k_norm"], eps), *tables)
+    y = layer(attend(q, k, ops.rms_norm(v, eps), x.lengths, scale=1.0), w["self_attn.o_proj"], x.width)
+    x = x + rms_norm(y, w["post_attention_layernorm"], eps)
+
+    y = rms_norm(x, w["pre_feedforward_layernorm"], eps)
+    gate = activation(settings, "hidden_activation", "gelu_pytorch_tanh")(layer(y, w["mlp.gate_proj"], hidden))
+    y = layer(gate * layer(y, w["mlp.up_proj"], hidden), w["mlp.down_proj"], x.width)
+    return x + rms_norm(y, w["post_feedforward_layernorm"], eps)
+
+
+def audio(config: Config, g: Builder) -> Node:
+    x = g.output("features", Conformer(config).encode(g, g.weights("model.audio_tower")))
+    return project(config, x, config.model.section("audio_config"), g.weights("model.embed_audio"))
+
+
+def pixels(config: Config, patches: Patches, video: bool) -> Node:
+    settings = config.video if video else config.image
+    return patches.pixels(settings, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0), normalize=video)
+
+
+def project(config: Config, x: Node, settings: Settings, w: Weights) -> Node:
+    x = ops.rms_norm(x, settings.positive("rms_norm_eps", 1e-6))
+    return linear(x, w["embedding_projection"], lm_width(config, 2304), bias=False)
+
+
+def _fitter(config: Config, settings: Settings, default_budget: int) -> Callable[[View], View]:
+    """Scale a picture, up or down, to the most whole tokens within the budget."""
+    tower = config.model.section("vision_config")
+    patch, pool = tower.positive("patch_size", 16), tower.positive("pooling_kernel_size", 3)
+    settings.require(patch_size=patch, pooling_kernel_size=pool)
+    budget = settings.choice("max_soft_tokens", default_budget, {budget: budget for budget in BUDGETS})
+    token, filter = patch * pool, resize_filter(settings, 3)
+
+    def fit(picture: View) -> View:
+        scale = math.sqrt(budget * token**2 / (picture.height * picture.width))
+        rows, columns = (math.floor(scale * side / token) for side in picture.size)
+        if not rows or not columns:
+            strip = min(max(picture.size) // min(picture.size), budget)
+            rows, columns = (strip, 1) if rows else (1, strip)
+        return picture.resize(rows * token, columns * token, filter)
+
+    return fit
+
+
+def cutter(config: Config) -> Cutter:
+    fit = _fitter(config, config.image, 280)
+    return lambda picture: Cut((fit(picture),))
+
+
+def sampler(config: Config) -> Sampler:
+    fit, most = _fitter(config, config.video, 70), config.video.positive("num_frames", 32)
+    config.video.require(do_sample_frames=True, fps=None)
+
+    def pick(frames: int, duration: float) -> list[int]:
+        count = min(most, frames)
+        return [number * frames // count for number in range(count)]
+
+    return Sampler(pick, lambda frame, count: fit(frame))
+
+
+FAMILY = Family(
+    image=Encoder(vision, cutter, "vision_config", ("max_soft_tokens",)),
+    video=Encoder(partial(vision, video=True), sampler, "vision_config", ("max_soft_tokens", "num_frames")),
+    audio=Encoder(audio, lambda config: Conformer(config).windows(), "audio_config"),
+)

@@ -1,0 +1,120 @@
+"""Idefics3 and SmolVLM: SigLIP over tiles and a thumbnail, with neighbouring patches joined into one token."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from mmproj.builders.builder import Builder
+from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.layers import linear
+from mmproj.builders.patches import Patches, resize_filter
+from mmproj.builders.towers.vit import Vit
+from mmproj.config import Config, Settings
+from mmproj.geometry import Cut, Cutter, Sampler, View
+from mmproj.hir import Node, ops
+
+LONGEST_EDGE = 4096
+
+
+def _tower(config: Config) -> Vit:
+    settings = config.model.section("vision_config")
+    return Vit.read(settings, width=1152, heads=16, patch=32, act="gelu_pytorch_tanh", eps=1e-6)
+
+
+def _tile(config: Config, settings: Settings) -> tuple[int, int]:
+    """A tile's side, and how much of it whole patches cover."""
+    tower = _tower(config)
+    tile = settings.section("max_image_size").positive("longest_edge", 364 if settings.published else tower.image)
+    return tile, tile - tile % tower.patch
+
+
+def vision(config: Config, g: Builder, video: bool = False) -> Node:
+    settings, tower = config.video if video else config.image, _tower(config)
+    _, covered = _tile(config, settings)
+    patches = Patches(g, tower.patch, merge=config.model.positive("scale_factor", 2))
+    slots = g.constant("position_slots", _slots(covered // tower.patch, tower.side))
+    row, column = (ops.take(slots, place).after(patches.fixed(covered)) for place in (patches.y, patches.x))
+
+    x = tower.siglip(patches.pixels(settings), row * tower.side + column, g.weights("model.vision_model"))
+    g.output("features", patches.in_picture_order(x))
+    joined = x.reshape(-1, patches.merge**2 * x.width)
+    return linear(joined, g.weights("model.connector.modality_projection.proj"), lm_width(config, 4096), bias=False)
+
+
+def _slots(patches: int, slots: int) -> np.ndarray:
+    """The table's slot for each patch along a side. It is not always the identity: the model rounds in float32."""
+    edges = torch.arange(1 / slots, 1.0, 1 / slots, dtype=torch.float32, device="cpu").numpy()
+    places = np.arange(patches, dtype=np.float32) * (np.float32(1) / np.float32(patches))
+    return np.searchsorted(edges, places, side="right")
+
+
+def _longest_edge(size: Settings) -> int:
+    for key in size.values:
+        if key != "longest_edge" and key in size:
+            raise size.refusal(key, "the size is given by longest_edge alone")
+    if (edge := size.positive("longest_edge", 1456)) > LONGEST_EDGE:
+        raise size.refusal("longest_edge", f"the most is {LONGEST_EDGE}")
+    return edge
+
+
+def _sides(picture: View, long: int) -> tuple[int, int]:
+    """The height and width, rounded down, when the longer of them is `long`."""
+    aspect = picture.width / picture.height
+    return (int(long / aspect), long) if aspect >= 1 else (long, int(long * aspect))
+
+
+def _scaled(picture: View, long: int, filter: str) -> View:
+    """The longer side becomes `long`, and the other is made even."""
+    height, width = _sides(picture, long)
+    height, width = (height + height % 2, width) if picture.width >= picture.height else (height, width + width % 2)
+    return picture.resize(max(height, 1), max(width, 1), filter)
+
+
+def cutter(config: Config) -> Cutter:
+    settings = config.image.or_refuse()
+    (tile, covered), filter = _tile(config, settings), resize_filter(settings, 1)
+    edge, splitting = _longest_edge(settings.section("size")), settings.get("do_image_splitting", True)
+
+    def cut(picture: View) -> Cut:
+        picture, rows, columns = _scaled(picture, edge, filter), 0, 0
+        if splitting:
+            sides = _sides(picture, math.ceil(max(picture.size) / tile) * tile)
+            rows, columns = (max(math.ceil(side / tile), 1) for side in sides)
+            picture = picture.resize(rows * tile, columns * tile, filter)
+        whole = picture.resize(tile, tile, filter).crop(0, 0, covered, covered)
+        if rows * columns <= 1:
+            return Cut((whole,))
+        tiles = (picture.crop(y * tile, x * tile, covered, covered) for y in range(rows) for x in range(columns))
+        return Cut((*tiles, whole), (rows, columns))
+
+    return cut
+
+
+def sampler(config: Config) -> Sampler:
+    settings = config.video.or_refuse()
+    sampling = settings.section("video_sampling")
+    (tile, covered), filter = _tile(config, settings), resize_filter(settings, 1)
+    edge = _longest_edge(sampling.section("video_size") if "video_size" in sampling else settings.section("size"))
+    # The checkpoint's video_sampling outranks its flat keys, but not the caller.
+    sampling = sampling if "video_sampling" in settings else settings
+    rate = (settings if "fps" in settings.options else sampling).positive("fps", 1.0)
+    most = settings.positive("num_frames", 64)
+    most = most if "num_frames" in settings.options else sampling.positive("max_frames", most)
+
+    def pick(frames: int, duration: float) -> list[int]:
+        first, last, second = 0, frames - 1, frames / duration
+        if duration - 2 > most * rate and second < frames / 3:  # a long video loses a second at each end
+            first, last = int(second), min(int(frames - second), last)
+        return sorted(set(np.linspace(first, last, min(max(round(rate * duration), 1), most), dtype=int).tolist()))
+
+    def view(frame: View, count: int) -> View:
+        return _scaled(frame, edge, filter).resize(tile, tile, filter).crop(0, 0, covered, covered)
+
+    return Sampler(pick, view)
+
+
+IDEFICS3 = Family(image=Encoder(vision, cutter, "vision_config", ("do_image_splitting", "size")))
+SMOLVLM = replace(IDEFICS3, video=Encoder(partial(vision, video=True), sampler, "vision_config", ("fps", "num_frames")))

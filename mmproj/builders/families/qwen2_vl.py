@@ -1,0 +1,78 @@
+"""Qwen2-VL, and Qwen2.5-VL, whose blocks are gated and mostly attend within windows."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from mmproj.builders.builder import Builder
+from mmproj.builders.family import Encoder, Family
+from mmproj.builders.layers import activation, gelu, layer_norm, linear, mlp, rms_norm
+from mmproj.builders.patches import CLIP_MEAN, CLIP_STD
+from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit
+from mmproj.config import Config
+from mmproj.geometry import Sampler
+from mmproj.hir import Node
+
+_tower = partial(QwenVit, default_patch=14)
+
+
+def qwen2(config: Config, g: Builder, video: bool = False) -> Node:
+    tower, w = _tower(config, video), g.weights("visual")
+    settings, patches = tower.settings, tower.patches(g)
+    width, act = settings.positive("embed_dim", 1280), activation(settings, "hidden_act", "quick_gelu")
+    hidden = int(width * settings.positive("mlp_ratio", 4.0))
+
+    x = tower.embed(patches, w, width, CLIP_MEAN, CLIP_STD, bias=False)
+    for block in (w["blocks"][number] for number in range(settings.positive("depth", 32))):
+        x = x + tower.attention(layer_norm(x, block["norm1"], 1e-6), block["attn"], patches, x.lengths)
+        x = x + mlp(layer_norm(x, block["norm2"], 1e-6), block["mlp.fc1"], block["mlp.fc2"], hidden, width, act)
+    g.output("features", patches.in_picture_order(x))
+
+    x = tower.merged(layer_norm(x, w["merger.ln_q"], 1e-6))
+    return mlp(x, w["merger.mlp.0"], w["merger.mlp.2"], x.width, settings.positive("hidden_size", 3584), gelu)
+
+
+def qwen2_5(config: Config, g: Builder, video: bool = False) -> Node:
+    tower, w = _tower(config, video), g.weights("visual")
+    settings = tower.settings
+    width, hidden = settings.positive("hidden_size", 3584), settings.positive("intermediate_size", 3420)
+    act, full = activation(settings, "hidden_act", "silu"), settings.get("fullatt_block_indexes", (7, 15, 23, 31))
+    window = settings.positive("window_size", 112) // tower.merge // tower.patch
+    patches = tower.patches(g, window)
+
+    x = tower.embed(patches, w, width, CLIP_MEAN, CLIP_STD, bias=False)
+    for number in range(settings.positive("depth", 32)):
+        block, segments = w["blocks"][number], x.lengths if number in full else patches.windows(window)
+        x = x + tower.attention(rms_norm(x, block["norm1"]), block["attn"], patches, segments)
+        y = rms_norm(x, block["norm2"])
+        y = act(linear(y, block["mlp.gate_proj"], hidden)) * linear(y, block["mlp.up_proj"], hidden)
+        x = x + linear(y, block["mlp.down_proj"], width)
+    g.output("features", patches.in_picture_order(x))
+
+    x = patches.in_picture_order(tower.merged(rms_norm(x, w["merger.ln_q"])))
+    return mlp(x, w["merger.mlp.0"], w["merger.mlp.2"], x.width, settings.positive("out_hidden_size", 3584), gelu)
+
+
+def sampler(config: Config) -> Sampler:
+    tower = _tower(config, video=True)
+    fit, frame_count = tower.fitter(128 * 28**2, 768 * 28**2), tower.frame_count(default_rate=None)
+    if "num_frames" in config.video and config.video.positive("num_frames", 1) % tower.group:
+        raise config.video.refusal("num_frames", f"this model takes frames in groups of {tower.group}")
+
+    def pick(frames: int, duration: float) -> Sequence[int]:
+        if frame_count is None:
+            return range(frames)
+        count = int(frame_count(frames, duration) // tower.group) * tower.group or frames
+        return [number * frames // count for number in range(count)]
+
+    return Sampler(pick, lambda frame, count: fit(frame, frame.size, 1), tower.group)
+
+
+def _family(vision: Callable[..., Node]) -> Family:
+    return Family(
+        image=Encoder(vision, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS),
+        video=Encoder(partial(vision, video=True), sampler, "vision_config", VIDEO_OPTIONS),
+        spellings=(("", "model."),),
+    )
+
+
+QWEN2, QWEN2_5 = _family(qwen2), _family(qwen2_5)

@@ -1,0 +1,90 @@
+"""Qwen3-VL and Qwen3.5: learned positions stretched over the picture. Qwen3-VL also taps blocks for deepstack."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from mmproj.builders.builder import Builder, Weights
+from mmproj.builders.family import Encoder, Family
+from mmproj.builders.layers import activation, gelu, layer_norm, mlp
+from mmproj.builders.patches import CLIP_MEAN, CLIP_STD, HALF, Patches
+from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit
+from mmproj.config import Config
+from mmproj.geometry import Sampler, View
+from mmproj.hir import Node, ops
+
+_tower = partial(QwenVit, default_patch=16)
+
+
+def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> Node:
+    tower, w = _tower(config, video), g.weights("model.visual")
+    settings, patches = tower.settings, tower.patches(g)
+    width, hidden = settings.positive("hidden_size", 1152), settings.positive("intermediate_size", 4304)
+    act = activation(settings, "hidden_act", "gelu_pytorch_tanh")
+    taps = settings.get("deepstack_visual_indexes", (8, 16, 24)) if deepstack else ()
+
+    def project(x: Node, w: Weights) -> Node:
+        return mlp(x, w["linear_fc1"], w["linear_fc2"], x.width, settings.positive("out_hidden_size", 3584), gelu)
+
+    # Stills go through Qwen2-VL's processor, whose defaults fill the gaps in a file. Every published file says 0.5.
+    mean, std = (CLIP_MEAN, CLIP_STD) if tower.processor.published and not video else (HALF, HALF)
+    x = tower.embed(patches, w, width, mean, std, bias=True)
+    x = x + _stretched(w["pos_embed.weight"](settings.positive("num_position_embeddings", 2304), width), patches)
+    for number in range(settings.positive("depth", 27)):
+        block = w["blocks"][number]
+        x = x + tower.attention(layer_norm(x, block["norm1"], 1e-6), block["attn"], patches, x.lengths)
+        y = layer_norm(x, block["norm2"], 1e-6)
+        x = x + mlp(y, block["mlp.linear_fc1"], block["mlp.linear_fc2"], hidden, width, act)
+        if number in taps:
+            merger = w["deepstack_merger_list"][taps.index(number)]
+            g.output(f"deepstack.{number}", project(layer_norm(tower.merged(x), merger["norm"], 1e-6), merger))
+    g.output("features", patches.in_picture_order(x))
+    return project(tower.merged(layer_norm(x, w["merger.norm"], 1e-6)), w["merger"])
+
+
+def _stretched(table: Node, patches: Patches) -> Node:
+    """A square table sampled bilinearly at each patch, with its corners on the picture's."""
+    side = math.isqrt(table.extent(0))
+
+    def neighbours(place: Node, count: Node) -> list[tuple[Node, Node]]:
+        scaled, steps = place * (side - 1), patches.each(ops.clamp(count - 1, low=1))
+        share = (scaled % steps).to(torch.float32) / steps.to(torch.float32)
+        return [(scaled // steps, 1 - share), (ops.clamp(scaled // steps + 1, high=side - 1), share)]
+
+    first, *others = (
+        ops.take(table, row * side + column) * (row_share * column_share).reshape(-1, 1)
+        for row, row_share in neighbours(patches.y, patches.rows)
+        for column, column_share in neighbours(patches.x, patches.columns)
+    )
+    return sum(others, first)
+
+
+def sampler(config: Config) -> Sampler:
+    tower = _tower(config, video=True)
+    fit, frame_count = tower.fitter(128 * 32**2, 768 * 32**2), tower.frame_count(default_rate=2.0)
+
+    def pick(frames: int, duration: float) -> Sequence[int]:
+        count = int(frame_count(frames, duration)) if frame_count else frames
+        return [round(index) for index in np.linspace(0, frames - 1, count).tolist()]
+
+    def view(frame: View, count: int) -> View:
+        """The bounds are on the area of all the frames together."""
+        growth = max(tower.patch * tower.merge / min(frame.size), 1)
+        sides = int(frame.height * growth), int(frame.width * growth)
+        return fit(frame, sides, math.ceil(count / tower.group) * tower.group)
+
+    return Sampler(pick, view, tower.group)
+
+
+def _family(deepstack: bool) -> Family:
+    still = partial(vision, deepstack=deepstack)
+    return Family(
+        image=Encoder(still, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS),
+        video=Encoder(partial(still, video=True), sampler, "vision_config", VIDEO_OPTIONS),
+    )
+
+
+QWEN3, QWEN3_5 = _family(deepstack=True), _family(deepstack=False)

@@ -1,0 +1,34 @@
+"""Voxtral: Whisper's encoder on padded windows that share one mel, with four steps stacked into a token."""
+
+from mmproj.builders.builder import Builder
+from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.layers import activation, layer_norm, mlp
+from mmproj.builders.mel import CONTEXT, HOP, RATE, centred_log_mel
+from mmproj.builders.towers.speech import Speech
+from mmproj.config import Config
+from mmproj.geometry import Windows
+from mmproj.hir import Node, ops
+
+
+def _tower(config: Config) -> Speech:
+    return Speech.read(config.model.section("audio_config"), width=1280, depth=32, heads=20)
+
+
+def audio(config: Config, g: Builder) -> Node:
+    tower, w, clips = _tower(config), g.weights("audio_tower"), g.excerpts(step=HOP)
+    one = tower.one_window(g, clips.body)
+    # Only the clip's own end is reflected: after any other window comes more of the padded clip.
+    span = clips.lead + one * tower.window + clips.trail + ops.clamp(clips.trail, high=1) * CONTEXT
+    mel = centred_log_mel(g, config.audio, tower.bands, clips.samples, span, one * 2 * tower.steps, clips.lead)
+    x = tower.stem(mel, w, one * tower.steps)
+    x = g.output("features", layer_norm(tower.blocks(x, w, x.lengths), w["layer_norm"]))
+
+    w, width = g.weights("multi_modal_projector"), lm_width(config, 3072)
+    act = activation(config.model, "projector_hidden_act", "gelu")
+    return mlp(x.reshape(-1, tower.hidden), w["linear_1"], w["linear_2"], width, width, act, bias=False)
+
+
+FAMILY = Family(
+    audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window, CONTEXT, CONTEXT), "audio_config"),
+    spellings=(("", "model."),),
+)

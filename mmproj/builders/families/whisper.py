@@ -1,0 +1,29 @@
+"""Whisper's encoder: a tower with no projector. It attends to a padded window, and gives the tokens of the clip."""
+
+from mmproj.builders.builder import Builder
+from mmproj.builders.family import Encoder, Family
+from mmproj.builders.layers import ceil_div, layer_norm, rows_of
+from mmproj.builders.mel import HOP, RATE, centred_log_mel
+from mmproj.builders.towers.speech import Speech
+from mmproj.config import Config
+from mmproj.geometry import Windows
+from mmproj.hir import Node
+
+
+def _tower(config: Config) -> Speech:
+    return Speech.read(config.model, width=384, depth=4, heads=6, bands=80)
+
+
+def audio(config: Config, g: Builder) -> Node:
+    tower, w, samples = _tower(config), g.weights("model.encoder"), g.samples()
+    one = tower.one_window(g, samples.lengths)
+    mel = centred_log_mel(g, config.audio, tower.bands, samples, span=one * tower.window, counts=one * 2 * tower.steps)
+    x = tower.stem(mel, w, one * tower.steps)
+    x = rows_of(tower.blocks(x, w, x.lengths), ceil_div(samples.lengths, 2 * HOP))
+    return g.output("features", layer_norm(x, w["layer_norm"]))
+
+
+FAMILY = Family(
+    audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window), section=None),
+    spellings=(("model.", ""),),
+)

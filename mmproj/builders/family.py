@@ -1,0 +1,37 @@
+"""What a family of models consists of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from mmproj.builders.builder import Builder
+from mmproj.config import Config
+from mmproj.geometry import Cutter, Sampler, Windows
+from mmproj.hir import Node
+
+Geometry = TypeVar("Geometry")
+
+
+@dataclass(frozen=True)
+class Encoder(Generic[Geometry]):
+    """How a family takes one modality."""
+
+    build: Callable[[Config, Builder], Node]
+    geometry: Callable[[Config], Geometry]
+    section: str | None
+    """The part of config.json without which a checkpoint lacks this modality."""
+    options: tuple[str, ...] = ()
+    """The preprocessing settings that a caller may change."""
+
+
+@dataclass(frozen=True)
+class Family:
+    image: Encoder[Cutter] | None = None
+    video: Encoder[Sampler] | None = None
+    audio: Encoder[Windows] | None = None
+    spellings: tuple[tuple[str, str], ...] = ()
+    """Prefixes of the published tensor names, each with another that transformers may write in its place."""
+
+
+def lm_width(config: Config, default: int) -> int:
+    return config.model.section("text_config").positive("hidden_size", default)

@@ -1,0 +1,30 @@
+"""The public graph builders."""
+
+from mmproj.builders.builder import Builder
+from mmproj.builders.table import encoder_for, family_of
+from mmproj.config import Config, Modality
+from mmproj.errors import ConfigError, GraphError
+from mmproj.hir import Module, ProjectionGraph, SizesLike
+from mmproj.hir.passes import pin_sizes
+
+
+def build_vision_projection_graph(
+    config: Config, sizes: SizesLike | None = None, *, video: bool = False
+) -> ProjectionGraph:
+    """The graph from resized uint8 pixels to embeddings. `sizes` pins each picture's height and width."""
+    return build_graph(config, "video" if video else "image", sizes)
+
+
+def build_audio_projection_graph(config: Config, sizes: SizesLike | None = None) -> ProjectionGraph:
+    """The graph from float32 samples to embeddings. `sizes` pins each clip's length."""
+    return build_graph(config, "audio", sizes)
+
+
+def build_graph(config: Config, modality: Modality, sizes: SizesLike | None = None) -> ProjectionGraph:
+    g = Builder()
+    try:
+        embeddings = encoder_for(config, modality).build(config, g)
+    except GraphError as error:
+        raise ConfigError(f"the sizes in this {config.model_type} config do not fit together: {error}") from error
+    hir = Module({"embeddings": embeddings, **g.outputs}, family_of(config).spellings)
+    return ProjectionGraph.of(hir if sizes is None else pin_sizes(hir, sizes).hir)

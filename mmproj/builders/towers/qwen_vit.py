@@ -1,0 +1,84 @@
+"""What Qwen's vision towers share: any picture size, rotary attention, and blocks of patches merged into tokens."""
+
+import math
+from collections.abc import Callable
+
+from mmproj.builders.builder import Builder, Weights
+from mmproj.builders.layers import attend, linear, rope_theta, split_heads
+from mmproj.builders.patches import Colour, Patches, resize_filter
+from mmproj.config import Config
+from mmproj.errors import MediaError
+from mmproj.geometry import Cut, Cutter, View
+from mmproj.hir import Node, ops
+
+AREA_OPTIONS = ("min_pixels", "max_pixels")
+VIDEO_OPTIONS = (*AREA_OPTIONS, "fps", "num_frames")
+
+
+class QwenVit:
+    def __init__(self, config: Config, video: bool, default_patch: int) -> None:
+        self.settings = tower = config.model.section("vision_config")
+        self.processor, self.video = config.video if video else config.image, video
+        self.patch, self.merge = tower.positive("patch_size", default_patch), tower.positive("spatial_merge_size", 2)
+        self.group, self.heads = tower.positive("temporal_patch_size", 2), tower.positive("num_heads", 16)
+        tower.require(in_channels=3)
+        self.processor.require(patch_size=self.patch, merge_size=self.merge, temporal_patch_size=self.group)
+
+    def patches(self, g: Builder, window: int | None = None) -> Patches:
+        return Patches(g, self.patch, self.merge, self.group if self.video else 1, window)
+
+    def embed(self, patches: Patches, w: Weights, width: int, mean: Colour, std: Colour, bias: bool) -> Node:
+        pixels, conv = patches.pixels(self.processor, mean, std), w["patch_embed.proj"]
+        kernel = conv["weight"](width, 3, self.group, self.patch, self.patch).permute(0, 2, 3, 4, 1)
+        if not self.video:  # A still stands for equal frames, so their kernels add up.
+            kernel = ops.reduce(kernel, 1, "sum")
+        return ops.linear(pixels, kernel.reshape(-1, pixels.width), conv["bias"](width) if bias else None)
+
+    def attention(self, x: Node, w: Weights, patches: Patches, segments: Node) -> Node:
+        qkv = linear(x, w["qkv"], 3 * x.width)
+        q, k, v = (split_heads(ops.narrow(qkv, 1, part * x.width, x.width), self.heads) for part in range(3))
+        tables = patches.rotary((patches.y, patches.x), q.width // 4, rope_theta(self.settings, 1e4), groups=1)
+        return linear(attend(ops.rotate(q, *tables), ops.rotate(k, *tables), v, segments), w["proj"], x.width)
+
+    def merged(self, x: Node) -> Node:
+        return x.reshape(-1, self.merge**2 * x.width)
+
+    def fitter(self, least: int, most: int) -> Callable[[View, tuple[int, int], int], View]:
+        """Resize a picture as if it had the given sides, so that `frames` of it have an area within the bounds."""
+        settings, token = self.processor.or_refuse(), self.patch * self.merge
+        size, filter = settings.section("size"), resize_filter(settings, 3)
+        least = settings.positive("min_pixels", size.positive("shortest_edge", size.positive("min_pixels", least)))
+        most = settings.positive("max_pixels", size.positive("longest_edge", size.positive("max_pixels", most)))
+        if least > most:
+            raise settings.refusal("max_pixels", f"it is below min_pixels, which is {least}")
+        settings.require(cap_pixels_per_frame=False)
+
+        def fit(picture: View, sides: tuple[int, int], frames: int) -> View:
+            if max(sides) / min(sides) > 200:
+                raise MediaError("its sides differ by more than this model's limit of 200 to 1; crop or pad it")
+            area, (rows, columns) = frames * math.prod(sides), (round(side / token) for side in sides)
+            if frames * rows * columns * token**2 > most:
+                rows, columns = (max(math.floor(side / math.sqrt(area / most) / token), 1) for side in sides)
+            elif frames * rows * columns * token**2 < least:
+                rows, columns = (math.ceil(side * math.sqrt(least / area) / token) for side in sides)
+            return picture.resize(rows * token, columns * token, filter)
+
+        return fit
+
+    def cutter(self) -> Cutter:
+        fit = self.fitter(56**2, 1280 * 28**2)
+        return lambda picture: Cut((fit(picture, picture.size, 1),))
+
+    def frame_count(self, default_rate: float | None) -> Callable[[int, float], float] | None:
+        """How many frames to sample from a video, or None for all of them."""
+        settings = self.processor
+        if "num_frames" in settings and "fps" not in settings.options:
+            wanted = settings.positive("num_frames", 1)
+            return lambda frames, duration: min(wanted, frames)
+        if "num_frames" in settings.options:
+            raise settings.refusal("num_frames", "give either video_fps or video_num_frames")
+        if "fps" not in settings.options and not settings.get("do_sample_frames", default_rate is not None):
+            return None
+        rate = settings.positive("fps", default_rate or 2.0)
+        least, most = settings.positive("min_frames", 4), settings.positive("max_frames", 768)
+        return lambda frames, duration: min(max(duration * rate, least), most, frames)

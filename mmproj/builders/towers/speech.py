@@ -1,0 +1,67 @@
+"""Whisper's encoder, which several audio LMs reuse."""
+
+from typing import NamedTuple
+
+import torch
+
+from mmproj.builders.builder import Builder, Weights
+from mmproj.builders.layers import activation, ceil_div, gelu, layer_norm, mlp, self_attention
+from mmproj.builders.mel import HOP
+from mmproj.config import Settings
+from mmproj.hir import Node, Op, ops
+
+
+class Speech(NamedTuple):
+    width: int
+    hidden: int
+    depth: int
+    heads: int
+    bands: int
+    steps: int
+    """The positions in one window."""
+    act: Op
+
+    @staticmethod
+    def read(settings: Settings, *, width: int, depth: int, heads: int, bands: int = 128) -> "Speech":
+        """The keywords are the family's defaults. Each size has two spellings."""
+
+        def size(key: str, other_key: str, default: int) -> int:
+            return settings.positive(key, settings.positive(other_key, default))
+
+        return Speech(
+            size("d_model", "hidden_size", width),
+            size("encoder_ffn_dim", "intermediate_size", 4 * width),
+            size("encoder_layers", "num_hidden_layers", depth),
+            size("encoder_attention_heads", "num_attention_heads", heads),
+            settings.positive("num_mel_bins", bands),
+            settings.positive("max_source_positions", 1500),
+            activation(settings, "activation_function", "gelu"),
+        )
+
+    @property
+    def window(self) -> int:
+        """The samples in one window."""
+        return self.steps * 2 * HOP
+
+    def one_window(self, g: Builder, lengths: Node) -> Node:
+        """A 1 for each item, once it is known to fit a window."""
+        fits = g.guard(lengths <= self.window, f"a window holds {self.window} samples; cut longer clips into windows")
+        return ceil_div(lengths, self.window).after(fits)
+
+    def stem(self, mel: Node, w: Weights, steps: Node) -> Node:
+        x = self._conv(self._conv(mel, w["conv1"], mel.lengths, hop=1), w["conv2"], steps, hop=2)
+        return x + ops.take(w["embed_positions.weight"](self.steps, self.width), ops.positions(steps))
+
+    def _conv(self, x: Node, w: Weights, counts: Node, hop: int) -> Node:
+        fields = ops.frames(x, x.lengths, counts, size=3, hop=hop, pad=1).reshape(-1, 3 * x.width)
+        kernel = w["weight"](self.width, x.width, 3).permute(0, 2, 1).reshape(-1, fields.width)
+        return gelu(ops.linear(fields, kernel, w["bias"](self.width)))
+
+    def blocks(self, x: Node, w: Weights, segments: Node, key_bias: bool = False) -> Node:
+        x = x.to(torch.float32)  # a few channels of the residual grow huge, and 16 bits would round the rest away
+        for block in (w["layers"][number] for number in range(self.depth)):
+            normed = layer_norm(x, block["self_attn_layer_norm"])
+            x = x + self_attention(normed, block["self_attn"], self.heads, segments, key_bias)
+            normed = layer_norm(x, block["final_layer_norm"])
+            x = x + mlp(normed, block["fc1"], block["fc2"], self.hidden, self.width, self.act)
+        return x

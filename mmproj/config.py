@@ -1,0 +1,111 @@
+"""A checkpoint's settings, read with their types checked."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeVar, cast
+
+from mmproj.errors import ConfigError
+
+Modality = Literal["image", "video", "audio"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One JSON object. A key that is absent or null takes the default that the reader gives."""
+
+    origin: str
+    values: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    published: bool = True
+    """False if the checkpoint has no file with these settings."""
+    options: frozenset[str] = frozenset()
+    """The keys that the caller has set."""
+
+    def __contains__(self, key: str) -> bool:
+        return self.values.get(key) is not None
+
+    def get(self, key: str, default: T) -> T:
+        """The value, which must be of the same kind as the default."""
+        value = self.values[key] if key in self else default
+        if not _same_kind(value, default):
+            raise self.refusal(key, f"expected something like {default!r}")
+        return cast(T, tuple(value) if isinstance(value, list) else value)
+
+    def positive(self, key: str, default: T) -> T:
+        value = self.get(key, default)
+        if not 0 < cast(float, value) < float("inf"):
+            raise self.refusal(key, "it must be positive")
+        return value
+
+    def choice(self, key: str, default: Any, choices: Mapping[Any, T]) -> T:
+        if (value := self.get(key, default)) not in choices:
+            raise self.refusal(key, f"mmproj implements {', '.join(map(repr, choices))}")
+        return choices[value]
+
+    def require(self, **implemented: Any) -> None:
+        """Refuse any other value for settings that change the result."""
+        for key, value in implemented.items():
+            if key in self and self.values[key] != value:
+                raise self.refusal(key, f"mmproj implements only {value!r}")
+
+    def section(self, key: str) -> Settings:
+        return Settings(f"{self._origin_of(key)}, {key}", self.get(key, {}))
+
+    def updated(self, values: Mapping[str, Any]) -> Settings:
+        return replace(self, values={**self.values, **values}, options=self.options | set(values))
+
+    def or_refuse(self) -> Settings:
+        """These settings, for a family whose checkpoints differ too much for defaults to stand in for the file."""
+        if not self.published:
+            raise ConfigError(f"{self.origin} is missing; copy it from the model that this checkpoint was trained from")
+        return self
+
+    def refusal(self, key: str, reason: str) -> ConfigError:
+        return ConfigError(f"{key}={self.values.get(key)!r} ({self._origin_of(key)}) is not supported: {reason}")
+
+    def _origin_of(self, key: str) -> str:
+        return "your options" if key in self.options else self.origin
+
+
+def _same_kind(value: object, default: object) -> bool:
+    if isinstance(default, tuple):
+        return isinstance(value, list | tuple) and all(_same_kind(part, default[0]) for part in value)
+    if isinstance(default, float):
+        return isinstance(value, int | float) and not isinstance(value, bool)
+    return isinstance(value, type(default)) and isinstance(value, bool) == isinstance(default, bool)
+
+
+@dataclass(frozen=True, eq=False)
+class Config:
+    """The model's settings, and those for preprocessing each modality."""
+
+    model: Settings
+    image: Settings
+    video: Settings
+    audio: Settings
+
+    @property
+    def model_type(self) -> str:
+        return self.model.get("model_type", "")
+
+    @staticmethod
+    def of(files: Mapping[str, Mapping[str, Any]]) -> Config:
+        """From a checkpoint's parsed JSON files, by name."""
+
+        def preprocessing(blocks: tuple[str, ...], *names: str) -> Settings:
+            processor = Settings("processor_config.json", files.get("processor_config.json", {}))
+            nested = (processor.section(block) for block in blocks if block in processor)
+            flat = (Settings(name, files[name]) for name in (*names, "preprocessor_config.json") if name in files)
+            return next(nested, None) or next(flat, Settings("preprocessor_config.json", published=False))
+
+        return Config(
+            model=Settings("config.json", files["config.json"]),
+            image=preprocessing(("image_processor",)),
+            video=preprocessing(("video_processor",), "video_preprocessor_config.json"),
+            audio=preprocessing(("feature_extractor", "audio_processor")),
+        )
+
+
+CONFIG_FILES = ("config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
