@@ -1,0 +1,6 @@
+"""From a graph and its weights to a callable. It knows no model family."""
+
+from mmproj.runtime.binding import bind, bind_all, transform
+from mmproj.runtime.plan import Plan, batches
+
+__all__ = ["Plan", "batches", "bind", "bind_all", "transform"]

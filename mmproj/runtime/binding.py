@@ -1,0 +1,99 @@
+"""Choosing a target, transforming graphs for it, and binding them to weights."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from mmproj.errors import ConfigError
+from mmproj.hir import Module, Node, ProjectionGraph, Rewritten, run_phases
+from mmproj.hir.node import evaluate
+from mmproj.runtime.cpu import Cpu
+from mmproj.runtime.cuda import Cuda
+from mmproj.runtime.lowering import Slot
+from mmproj.runtime.plan import Plan
+from mmproj.runtime.target import Target
+from mmproj.runtime.weights import checked
+
+Device = str | torch.device
+DType = str | torch.dtype
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_TARGETS: dict[str, type[Target]] = {"cpu": Cpu, "cuda": Cuda}
+
+
+def _device(device: Device) -> torch.device:
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        # Making a tensor proves that the device works, and gives "cuda" its index.
+        return torch.empty(0, device=device).device
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise ConfigError(f"device {device!r} cannot be used ({cause}); pass device='auto' or 'cpu'") from error
+
+
+def _dtype(dtype: DType) -> torch.dtype | None:
+    """None for "auto"."""
+    if dtype != "auto" and dtype not in (*DTYPES, *DTYPES.values()):
+        raise ConfigError(f"dtype {dtype!r} is not supported; choose from auto, {', '.join(DTYPES)}")
+    return DTYPES.get(dtype) if isinstance(dtype, str) else dtype
+
+
+def transform(
+    graph: ProjectionGraph, device: Device = "auto", dtype: DType = "float32", stop_after: str | None = None
+) -> Rewritten:
+    """The graph as a device would run it, or as it stands after a phase, with the map from old nodes to new."""
+    place = _device(device)
+    target = _TARGETS.get(place.type, Target)(place, _dtype(dtype) or torch.float32)
+    return run_phases(graph.hir, target.phases(), stop_after)
+
+
+def bind(
+    graph: ProjectionGraph,
+    weights: Mapping[str, Tensor],
+    device: Device = "auto",
+    dtype: DType = "auto",
+    *,
+    compile: bool = False,
+    outputs: Iterable[str] | None = None,
+    stop_after: str | None = None,
+) -> Plan:
+    """Check the weights, compute all that depends on them alone, and return the graph as a callable.
+
+    `outputs` selects among the module's named outputs; what only the others need is neither read nor run.
+    """
+    hir = graph.hir.select(list(graph.hir.outputs)[:1] if outputs is None else outputs)
+    return bind_all([hir], weights, device, dtype, compile, stop_after)[0]
+
+
+def bind_all(
+    modules: Sequence[Module],
+    weights: Mapping[str, Tensor],
+    device: Device,
+    dtype: DType,
+    compile: bool,
+    stop_after: str | None = None,
+) -> list[Plan]:
+    """Bind several modules at once. Nodes are interned, so what they have in common is held once."""
+    place, working = _device(device), _dtype(dtype)
+    kind, tensors = _TARGETS.get(place.type, Target), checked(modules, weights)
+    if working is None:
+        stored = max(tensors.values(), key=Tensor.numel).dtype if tensors else torch.float32
+        working = stored if stored in DTYPES.values() and kind.computes(place, stored) else torch.float32
+    target = kind(place, working, compile)
+
+    def read(weight: Node) -> Tensor:
+        return tensors[weight.args[0]].to("cpu", weight.dtype)
+
+    @cache
+    def initialize(slot: Slot) -> Tensor:
+        (value,) = evaluate([slot.node], read)
+        if slot.on_host or value.is_mkldnn:
+            return value
+        # A copy, since the caller's tensors, or the file that they are mapped from, may change later.
+        return value.to(place, memory_format=torch.contiguous_format, copy=True)
+
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return [Plan(run_phases(hir, target.phases(), stop_after).hir, target, initialize) for hir in modules]

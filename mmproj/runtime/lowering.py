@@ -1,0 +1,45 @@
+"""A module's run nodes as a torch.fx graph, one call a node."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, fx
+
+from mmproj.hir import Module, Node, Stage
+
+
+class Slot(NamedTuple):
+    """An argument of the lowered graph: a value that is computed earlier, or that the caller gives."""
+
+    node: Node
+    on_host: bool = False
+
+
+def _call_for(module: Module, node: Node, sealed: bool) -> tuple[Callable[..., Tensor], list[Any]]:
+    args = [
+        Slot(arg, at in node.op.host_positions) if isinstance(arg, Node) else arg for at, arg in enumerate(node.args)
+    ]
+    if not (sealed and node.op.host):
+        return node.op.run, args
+    from mmproj.runtime.sealing import sealed_call
+
+    function, leading = sealed_call(module, node)
+    leading_slots = [Slot(arg, on_host=True) if isinstance(arg, Node) else arg for arg in leading]
+    return function, leading_slots + args[: len(node.inputs)]
+
+
+def lower(module: Module, sealed: bool = False) -> tuple[fx.GraphModule, list[Slot]]:
+    """The graph, which returns the module's outputs in order, and the slots that it takes."""
+    steps = (node for node in module.nodes if node.stage is Stage.RUN and not node.op.source)
+    calls = {node: _call_for(module, node, sealed) for node in steps}
+    outputs = [Slot(node) for node in module.outputs.values()]
+    read = [*(arg for _, args in calls.values() for arg in args if isinstance(arg, Slot)), *outputs]
+    slots = list(dict.fromkeys(slot for slot in read if slot.node not in calls))
+
+    graph = fx.Graph()
+    values = {slot: graph.placeholder(f"{slot.node.op.name}_{number}") for number, slot in enumerate(slots)}
+    for node, (function, args) in calls.items():
+        arguments = tuple(values[arg] if isinstance(arg, Slot) else arg for arg in args)
+        values[Slot(node)] = graph.create_node("call_function", function, arguments, name=node.op.name)
+    graph.output(tuple(values[slot] for slot in outputs))
+    return fx.GraphModule({}, graph), slots

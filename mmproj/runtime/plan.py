@@ -1,0 +1,120 @@
+"""A plan: a graph bound to weights on a device. It never changes, so threads may share it."""
+
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import lru_cache, partial
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from mmproj.errors import GraphError
+from mmproj.hir import Module, Size, SizesLike, Stage, ops
+from mmproj.hir.facts import Dim, static
+from mmproj.runtime.lowering import Slot, lower
+from mmproj.runtime.target import Target
+
+T = TypeVar("T")
+
+
+class Measure(NamedTuple):
+    """What one item amounts to."""
+
+    media: int
+    tokens: int
+    footprint: int
+    """The bytes of its largest value."""
+
+
+def batches(items: Iterable[T], footprint: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
+    """Consecutive items, as many at a time as fit the capacity, and at least one."""
+    batch: list[T] = []
+    used = 0
+    for item in items:
+        need = footprint(item)
+        if batch and used + need > capacity:
+            yield batch
+            batch, used = [], 0
+        batch.append(item)
+        used += need
+    if batch:
+        yield batch
+
+
+class Plan:
+    """Call it with the media and the items' sizes. `bind` makes one."""
+
+    def __init__(self, hir: Module, target: Target, initialize: Callable[[Slot], Tensor]) -> None:
+        self.hir, self.target = hir, target
+        self.lowered, self._slots = lower(hir, sealed=target.compile)
+        self._run = torch.compile(self.lowered, fullgraph=True) if target.compile else self.lowered.forward
+        self._parameters = {slot: initialize(slot) for slot in self._slots if slot.node.stage is Stage.INITIALIZING}
+        layouts = [slot for slot in self._slots if slot.node.stage is Stage.LAYOUT]
+        self._layout = lru_cache(maxsize=16)(partial(_layout, hir, target, layouts))
+        self.measure: Callable[[Size], Measure] = lru_cache(maxsize=1024)(partial(_measure, hir, _row_bytes(hir)))
+
+    def __call__(self, media: Tensor, sizes: SizesLike | None = None, **per_item: Tensor) -> Tensor:
+        """The first output: [tokens, width], the items end to end."""
+        return next(iter(self.outputs(media, sizes, **per_item).values()))
+
+    def outputs(self, media: Tensor, sizes: SizesLike | None = None, **per_item: Tensor) -> dict[str, Tensor]:
+        """Every output that was bound, by name."""
+        rows = self.hir.read_sizes(sizes)
+        groups = list(batches(rows, lambda size: self.measure(size).footprint, self.target.capacity)) or [[]]
+        lengths = [sum(self.measure(size).media for size in group) for group in groups] if rows else None
+        media = self._checked(media, sum(lengths) if lengths else static(self.hir.media.shape[0]))
+        if missing := {node.args[0] for node in self.hir.find(ops.per_item)} ^ per_item.keys():
+            raise GraphError(f"the per-item inputs do not match the plan's: {', '.join(sorted(missing))}")
+        inputs = {name: values.split([len(group) for group in groups]) for name, values in per_item.items()}
+        inputs[self.hir.media.args[0]] = media.split(lengths) if lengths else (media,)
+
+        with torch.no_grad(), _without_autocast(self.target.device):
+            results = [
+                self._run_batch(tuple(group), {name: parts[number] for name, parts in inputs.items()})
+                for number, group in enumerate(groups)
+            ]
+        joined = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
+        return dict(zip(self.hir.outputs, joined, strict=True))
+
+    def _checked(self, media: Tensor, rows: int) -> Tensor:
+        """The media as packed rows. One picture may come as [height, width, 3]."""
+        media, node = torch.as_tensor(media), self.hir.media
+        row = tuple(map(static, node.shape[1:]))
+        if (
+            media.dtype != node.dtype
+            or media.shape[media.ndim - len(row) :] != row
+            or media.numel() != rows * math.prod(row)
+        ):
+            raise GraphError(
+                f"these sizes take {node.args[0]} of {node.dtype} {[rows, *row]}, not {media.dtype} {list(media.shape)}"
+            )
+        return media.reshape(rows, *row)
+
+    def _run_batch(self, sizes: tuple[Size, ...], inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        ready = self._parameters | self._layout(sizes, self.target.queue())
+        args = [ready[slot] if slot in ready else self.target.upload(inputs[slot.node.args[0]]) for slot in self._slots]
+        results: tuple[Tensor, ...] = self._run(*args)
+        return results
+
+
+def _without_autocast(device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type if torch.amp.is_autocast_available(device.type) else "cpu", enabled=False)
+
+
+def _layout(hir: Module, target: Target, slots: list[Slot], sizes: tuple[Size, ...], _: Hashable) -> dict[Slot, Tensor]:
+    values = hir.layout((slot.node for slot in slots), sizes)
+    return {slot: value if slot.on_host else target.upload(value) for slot, value in zip(slots, values, strict=True)}
+
+
+def _row_bytes(hir: Module) -> dict[int | Dim, int]:
+    """For each leading axis of a run, the bytes of its widest row."""
+    widest: dict[int | Dim, int] = {}
+    for node in (node for node in hir.nodes if node.stage is Stage.RUN):
+        rows, *row = node.shape
+        widest[rows] = max(widest.get(rows, 0), math.prod(map(static, row)) * node.dtype.itemsize)
+    return widest
+
+
+def _measure(hir: Module, row_bytes: dict[int | Dim, int], size: Size) -> Measure:
+    media, tokens, *rows = hir.extents([hir.media.shape[0], hir.output.shape[0], *row_bytes], [size])
+    return Measure(media, tokens, max(count * width for count, width in zip(rows, row_bytes.values(), strict=True)))

@@ -1,0 +1,39 @@
+"""A target: how graphs are rewritten for a device, and how tensors get there."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from mmproj.hir import Phase
+from mmproj.hir.passes import set_precision
+
+
+@dataclass(frozen=True)
+class Target:
+    """The plain lowering, which runs on any torch device."""
+
+    device: torch.device
+    dtype: torch.dtype
+    compile: bool = False
+
+    @staticmethod
+    def computes(device: torch.device, dtype: torch.dtype) -> bool:
+        """Whether the device has arithmetic of its own for this dtype."""
+        return dtype == torch.float32 or (device.type in ("mps", "xpu") and dtype == torch.float16)
+
+    @property
+    def capacity(self) -> int:
+        """The bytes that a batch's largest value may take. A single item is never split."""
+        return 64 << 20
+
+    def phases(self) -> dict[str, Phase]:
+        return {"precision": partial(set_precision, dtype=self.dtype)}
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device)
+
+    def queue(self) -> Hashable:
+        """Names the queue that this thread's work goes to. An upload is ordered only within its own queue."""
+        return None
