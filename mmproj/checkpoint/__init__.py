@@ -1,0 +1,5 @@
+"""Configs and tensors, from a folder or by byte range from the Hub."""
+
+from mmproj.checkpoint.checkpoint import Checkpoint, open_checkpoint
+
+__all__ = ["Checkpoint", "open_checkpoint"]
