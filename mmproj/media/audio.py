@@ -1,0 +1,202 @@
+"""Audio files and arrays as mono float32 samples, decoded and resampled a block at a time."""
+
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import groupby
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import soundfile
+import soxr
+import torch
+from numpy.typing import NDArray
+
+from mmproj.errors import MediaError
+from mmproj.media.source import File, Nameless, blaming, is_file, name_of, opened
+
+AudioSource = File | tuple[Any, int] | Mapping[str, Any]
+Samples = NDArray[np.float32]
+
+MAX_HOURS = 24
+RATES = range(1_000, 1_536_001)
+_MAX_CHANNELS = 64
+_LOUDEST = 64
+"""Floats may overshoot 1. Far beyond that, they are integers that nobody scaled."""
+_BLOCK = 1 << 16
+
+# libsndfile also opens MP3 and Ogg, but stops at the end of the first of two joined streams.
+_LOSSLESS = {"WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "FLAC", "NIST"}
+
+
+class _Sound(NamedTuple):
+    blocks: Iterator[tuple[NDArray[Any], int]]
+    """[samples, channels], each with its rate."""
+    stated: tuple[int, int] | None = None
+    """The count of samples and their rate, where the header is exact."""
+
+
+def load_audio(source: AudioSource, rate: int = 16_000) -> Samples:
+    """A recording as float32 mono at this rate. Channels are averaged."""
+    with blaming(name_of(source)):
+        return np.concatenate(list(read_audio(source, rate)))
+
+
+def read_audio(source: AudioSource, rate: int) -> Iterator[Samples]:
+    _check_rate(rate)
+    with _open(source) as sound:
+        count = 0
+        for block in _resampled(sound.blocks, rate):
+            count += len(block)
+            _check_length(count, rate)
+            yield block
+        if not count:
+            raise MediaError("no samples")
+
+
+def audio_length(source: AudioSource, rate: int) -> int:
+    """The samples that `read_audio` gives. Lossy formats state no exact length, so they are decoded to be counted."""
+    with _open(source) as sound:
+        runs = groupby(sound.blocks, key=lambda block: block[1])
+        counts = [sound.stated] if sound.stated else [(sum(len(x) for x, _ in run), own) for own, run in runs]
+    if not (length := sum((2 * count * rate + own) // (2 * own) for count, own in counts)):
+        raise MediaError("no samples")
+    return length
+
+
+class Recording:
+    """A clip's samples. A long one lies in a temporary file, so that memory does not grow with it."""
+
+    def __init__(self, source: AudioSource, rate: int) -> None:
+        self._spool = tempfile.SpooledTemporaryFile(max_size=16 << 20)  # noqa: SIM115
+        weakref.finalize(self, self._spool.close)
+        for block in read_audio(source, rate):
+            self._spool.write(block.data)
+        self.length = self._spool.tell() // 4
+
+    def read(self, start: int, stop: int) -> Samples:
+        samples = np.empty(stop - start, np.float32)
+        self._spool.seek(start * 4)
+        self._spool.readinto(samples.data)
+        return samples
+
+
+def _resampled(blocks: Iterator[tuple[NDArray[Any], int]], rate: int) -> Iterator[Samples]:
+    for own_rate, run in groupby(blocks, key=lambda block: block[1]):
+        _check_rate(own_rate)
+        mono = (_mono(block) for block, _ in run if len(block))
+        if own_rate == rate:
+            yield from mono
+        else:
+            stream = soxr.ResampleStream(own_rate, rate, num_channels=1)
+            yield from map(stream.resample_chunk, mono)
+            yield stream.resample_chunk(np.empty(0, np.float32), last=True)
+
+
+def _mono(block: NDArray[Any]) -> Samples:
+    mono: Samples = block[:, 0].astype(np.float32)
+    for channel in block.T[1:]:  # much faster than a mean over a short last axis
+        mono += channel
+    mono /= block.shape[1]
+    if block.dtype.kind != "f":
+        half = 2 ** (8 * block.dtype.itemsize - 1)
+        return (mono - half * (block.dtype.kind == "u")) / np.float32(half)
+    if not np.isfinite(peak := np.abs(mono).max()):
+        raise MediaError("some samples are not finite")
+    if peak > _LOUDEST:
+        raise MediaError(f"float samples must be from -1 to 1, and these reach {peak:g}; scale them, or give integers")
+    return mono
+
+
+@contextmanager
+def _open(source: object) -> Iterator[_Sound]:
+    if isinstance(source, Mapping) and {"array", "sampling_rate"} <= source.keys():
+        source = source["array"], source["sampling_rate"]
+    if isinstance(source, tuple) and len(source) == 2:
+        yield _of_array(*source)
+    elif is_file(source):
+        with opened(source) as file, _of_file(file) as sound:
+            yield sound
+    else:
+        raise MediaError("give a path, bytes, a file object or (samples, sample_rate): samples alone have no rate")
+
+
+def _of_array(array: Any, rate: Any) -> _Sound:
+    _check_rate(rate)
+    layout = (
+        "[channels, samples] for a tensor" if isinstance(array, torch.Tensor) else "[samples, channels] for an array"
+    )
+    shape = list(np.shape(array))
+    if isinstance(array, torch.Tensor):
+        array = (array.float() if array.is_floating_point() else array).numpy(force=True).T
+    samples = np.asarray(array)
+    if not samples.size:
+        raise MediaError("no samples")
+    samples = samples[:, None] if samples.ndim == 1 else samples
+    if samples.ndim != 2 or samples.shape[1] > min(len(samples), _MAX_CHANNELS):
+        raise MediaError(f"samples must be a vector, or {layout}, not {shape}")
+    if samples.dtype.kind != "f" and samples.dtype.name not in ("uint8", "int8", "int16", "int32"):
+        raise MediaError(f"{samples.dtype} has no known full scale; give floats, int16, int32, int8 or uint8")
+    _check_length(len(samples), rate)
+    blocks = ((samples[start : start + _BLOCK], int(rate)) for start in range(0, len(samples), _BLOCK))
+    return _Sound(blocks, (len(samples), int(rate)))
+
+
+@contextmanager
+def _of_file(file: IO[bytes]) -> Iterator[_Sound]:
+    if sound := open_lossless(file):
+        with sound:
+            _check_length(sound.frames, sound.samplerate)
+            yield _Sound(_lossless_blocks(sound), (sound.frames, sound.samplerate))
+        return
+    from mmproj.media.container import main_stream, open_container  # FFmpeg is slow to load
+
+    with open_container(file, "audio") as container:
+        if (stream := main_stream(container, "audio")) is None:
+            raise MediaError("not audio: it has no sound track")
+        _check_length(container.duration or 0, 1_000_000)
+        yield _Sound(_decoded_blocks(container, stream))
+
+
+def open_lossless(file: IO[bytes]) -> soundfile.SoundFile | None:
+    """None for other formats, and where a recorder never filled in the length: FFmpeg reads those to the end."""
+    try:
+        sound = soundfile.SoundFile(Nameless(file))
+    except soundfile.SoundFileError:
+        return None
+    if sound.format in _LOSSLESS and 0 < sound.frames < 2**62:
+        return sound
+    sound.close()
+    return None
+
+
+def _lossless_blocks(sound: soundfile.SoundFile) -> Iterator[tuple[Samples, int]]:
+    count = 0
+    try:
+        while len(block := sound.read(_BLOCK, "float32", always_2d=True)):
+            count += len(block)
+            yield block, sound.samplerate
+    except soundfile.SoundFileError as error:
+        raise MediaError(f"truncated or damaged ({error})") from error
+    if count < sound.frames:
+        raise MediaError(f"truncated: it holds {count} of {sound.frames} samples")
+
+
+def _decoded_blocks(container: Any, stream: Any) -> Iterator[tuple[NDArray[Any], int]]:
+    from mmproj.media.container import decoded
+
+    for frame in decoded(container, stream):
+        samples = frame.to_ndarray()
+        yield samples.T if frame.format.is_planar else samples.reshape(frame.samples, -1), frame.sample_rate
+
+
+def _check_rate(rate: Any) -> None:
+    if not isinstance(rate, int | float | np.number) or not float(rate).is_integer() or int(rate) not in RATES:
+        shown = f"{rate!r}" if np.isscalar(rate) else "an array; the order is (samples, sample_rate)"
+        raise MediaError(f"a sample rate must be a whole number from {RATES[0]} to {RATES[-1]} Hz, not {shown}")
+
+
+def _check_length(count: int, rate: int) -> None:
+    if count > MAX_HOURS * 3600 * rate:
+        raise MediaError(f"it is longer than the limit of {MAX_HOURS} hours; split it")

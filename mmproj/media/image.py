@@ -1,0 +1,153 @@
+"""Image files and objects as upright pixels."""
+
+import importlib
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, ImageSequence
+
+from mmproj.errors import MediaError
+from mmproj.media.pixels import Pixels, canvas, channels_last, check_size, of_array, of_image, rgb, turned
+from mmproj.media.source import File, blaming, is_file, lock_for, name_of, opened
+
+ImageSource = File | Image.Image | NDArray[Any] | torch.Tensor
+
+_PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WEBP": "WebP", "GIF": "Gif", "BMP": "Bmp", "PPM": "Ppm", "TIFF": "Tiff"}
+_PLUGINS |= {"JPEG2000": "Jpeg2K", "AVIF": "Avif"}
+_DAMAGE = (EOFError, IndexError, KeyError, OSError, RuntimeError, SyntaxError, TypeError, ValueError, struct.error)
+
+# For each orientation tag: whether to transpose, to reverse the rows, and to reverse the columns.
+_UPRIGHT = (False, False, False)
+_TURNS = {
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
+}
+
+
+class NotAnImage(MediaError):
+    """No decoder claims the file, as opposed to one finding it damaged."""
+
+
+def load_image(source: ImageSource) -> Pixels:
+    """An image as uint8 [height, width, 3]: upright, in RGB, and on white where it is transparent."""
+    with blaming(name_of(source)):
+        return rgb(read_image(source))
+
+
+def read_image(source: ImageSource) -> Pixels:
+    if isinstance(source, np.ndarray | torch.Tensor):
+        return of_array(source)
+    with _as_image(source) as image:
+        pixels = None if image is source else _prepare_decoder(image)
+        image.load()
+        return turned(of_image(image) if pixels is None else pixels, *_turn(image))
+
+
+def image_size(source: ImageSource) -> tuple[int, int]:
+    """The upright height and width, from the header."""
+    if isinstance(source, np.ndarray | torch.Tensor):
+        height, width = channels_last(source).shape[:2]
+        return height, width
+    with _as_image(source) as image:
+        # Pillow turns a TIFF itself, and already reports the turned size.
+        return image.size if image.format != "TIFF" and _turn(image)[0] else image.size[::-1]
+
+
+@contextmanager
+def _as_image(source: object) -> Iterator[Image.Image]:
+    try:
+        if isinstance(source, Image.Image):
+            with lock_for(source):
+                yield _checked(source)
+        elif is_file(source):
+            with opened(source) as file:
+                yield _checked(open_image(file))
+        else:
+            raise MediaError("not an image: give a path, bytes, a file object, a PIL image, an array or a tensor")
+    except Image.DecompressionBombError as error:
+        raise MediaError(f"Pillow refuses it by PIL.Image.MAX_IMAGE_PIXELS: {error}") from error
+    except (*_DAMAGE, AssertionError) as error:
+        raise MediaError(f"truncated or damaged image ({error or 'its file was closed'})") from error
+
+
+def open_image(file: IO[bytes]) -> ImageFile.ImageFile:
+    """Ask Pillow's decoders in turn. `Image.open` would apply a global limit that 200 MP photos exceed."""
+    start, refusal = file.read(16), None
+    for decode, accepts in _decoders():
+        if accepts is None or accepts(start) is True:
+            file.seek(0)
+            try:
+                return decode(file, "")
+            except SyntaxError as error:  # AVIF and HEIC claim the same start
+                refusal = error
+    raise refusal or NotAnImage(f"not an image: mmproj reads {', '.join(_PLUGINS)} and HEIC")
+
+
+def _decoders() -> Iterator[tuple[Callable[..., ImageFile.ImageFile], Callable[[bytes], bool | str] | None]]:
+    for name, plugin in _PLUGINS.items():
+        importlib.import_module(f"PIL.{plugin}ImagePlugin")
+        yield Image.OPEN[name]
+    import pi_heif  # used without being registered, which would change Pillow for the whole process
+
+    yield pi_heif.HeifImageFile, pi_heif.is_supported
+
+
+def _checked(image: Image.Image) -> Image.Image:
+    check_size(image.height, image.width)
+    # A caller who has moved to a later page has chosen it.
+    if image.format == "TIFF" and image.tell() == 0:
+        is_page = [
+            not page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1 for page in ImageSequence.Iterator(image)
+        ]
+        image.seek(0)
+        if sum(is_page) > 1:
+            raise MediaError(f"it is a document of {sum(is_page)} pages; give each page as an image of its own")
+        if not is_page[0]:
+            raise MediaError("it starts with a thumbnail, as a camera's raw file does; export it as an ordinary image")
+    return image
+
+
+def _prepare_decoder(image: Any) -> Pixels | None:
+    """Set up an image that we opened ourselves. Returns the array that it will decode into, if it can."""
+    pixels = None
+    if image.format in ("JPEG", "MPO"):
+        image.load_read = _strict(image.fp.read)
+        if image.mode == "RGB":  # copying a large photo out of Pillow would take longer than decoding it
+            pixels, view = canvas(image.size)
+            image.im = view.im
+    elif image.format == "TIFF":  # it applies the global limit again unless it is given its memory
+        stored = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
+        image.im = Image.new(image.mode, stored).im
+    if image.format in ("PNG", "GIF", "BMP", "PPM", "TIFF"):
+        image.load_read = _strict(getattr(image, "load_read", image.fp.read))
+    return pixels
+
+
+def _strict(read: Callable[[int], bytes]) -> Callable[[int], bytes]:
+    """Running out of data is an error, even if some other library has set LOAD_TRUNCATED_IMAGES."""
+
+    def read_or_refuse(count: int) -> bytes:
+        with suppress(IndexError, struct.error):
+            if data := read(count):
+                return data
+        raise MediaError("truncated: the file ends before the image does")
+
+    return read_or_refuse
+
+
+def _turn(image: Image.Image) -> tuple[bool, bool, bool]:
+    try:
+        # The base class's method, since PNG's own would decode the image.
+        return _TURNS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1), _UPRIGHT)
+    except _DAMAGE:
+        return _UPRIGHT

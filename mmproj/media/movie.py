@@ -1,0 +1,106 @@
+"""A video stream: its timeline from its packets, and chosen frames by decoding as little as possible."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from av.container import InputContainer
+
+from mmproj.errors import MediaError
+from mmproj.media.container import main_stream, packets
+from mmproj.media.pixels import Pixels, check_size, of_array, turned
+
+MAX_FRAMES = 5_000_000
+
+
+class Movie:
+    def __init__(self, container: InputContainer) -> None:
+        self._container, self._stream = container, main_stream(container, "video")
+        if self._stream is None:
+            raise MediaError("not a video: it has no picture track")
+        check_size(self._stream.height or 1, self._stream.width or 1, "its frames are")
+        if self._stream.frames > MAX_FRAMES:
+            raise MediaError(f"its {self._stream.frames} frames are past the limit of {MAX_FRAMES}; split it")
+        self._stream.thread_type = "AUTO"
+        first, end = self._scan()
+
+        aspect = self._stream.sample_aspect_ratio or 1
+        self._stored = first.height, max(round(first.width * aspect), 1)
+        check_size(*self._stored, "its frames are")
+        self._turn = _turn_of(first)
+        self.size = self._stored[::-1] if self._turn[0] else self._stored
+        self.times, self.duration = self._timeline(end)
+
+    def _scan(self) -> tuple[Any, int]:
+        """List the frames that are shown, and the keyframes. Returns the first frame, and when the last one ends."""
+        first, shown, self._keys = None, {}, []
+        for packet in packets(self._container, self._stream):
+            if packet.pts is None:
+                raise MediaError("its frames carry no times; convert it to MP4")
+            if packet.is_keyframe:
+                self._keys.append(packet.pts)
+            if not packet.is_discard:  # a cut keeps frames that are needed for decoding, but never shown
+                shown[packet.pts] = packet.duration or 0
+            if first is None:
+                first = next(iter(self._stream.decode(packet)), None)
+        if first is None and (first := next(iter(self._stream.decode(None)), None)) is None:
+            raise MediaError("it has no frames")
+        # Frames before the first that decodes refer to ones that were cut away.
+        self._stamps = sorted(stamp for stamp in shown if stamp >= first.pts)
+        self._keys.sort()
+        return first, self._stamps[-1] + shown[self._stamps[-1]]
+
+    def _timeline(self, end: int) -> tuple[list[float], float]:
+        tick, count = self._stream.time_base, len(self._stamps)
+        times = (np.array(self._stamps) - self._stamps[0]) * tick.numerator / tick.denominator
+        rate = self._stream.guessed_rate or Fraction(25)
+        steady = np.arange(count + 1) * rate.denominator / rate.numerator
+        # A constant rate is exact where the stamps are rounded, as Matroska's are to milliseconds.
+        if (
+            count > 1
+            and np.abs(times - steady[:-1]).max() <= min(tick, 1e-3)
+            and (end - self._stamps[-1]) * tick < 2 / rate
+        ):
+            return steady[:-1].tolist(), float(steady[-1])
+        last = float((end - self._stamps[-1]) * tick) or (times[-1] / (count - 1) if count > 1 else float(1 / rate))
+        return times.tolist(), float(times[-1] + last)
+
+    def read(self, indices: Sequence[int]) -> Iterator[Pixels]:
+        """The frames at rising indices. Stretches without any are skipped, from keyframe to keyframe."""
+        frames: Iterator[Any] = iter(())
+        frame = None
+        for stamp in (self._stamps[index] for index in indices):
+            key = max(bisect_right(self._keys, stamp) - 1, 0)
+            if frame is None or (self._keys and self._keys[key] > frame.pts):
+                frames, frame = self._start(key, stamp)
+            while frame.pts < stamp:
+                if (frame := next(frames, None)) is None:
+                    raise MediaError("truncated or damaged: some of its frames do not decode")
+            yield self._pixels(frame)
+
+    def _start(self, key: int, stamp: int) -> tuple[Iterator[Any], Any]:
+        """Decode from a keyframe. Some formats seek only roughly, so go further back if that was too late."""
+        for earlier in dict.fromkeys((key, max(key - 1, 0), 0, -1)):
+            self._container.seek(self._keys[earlier] if earlier >= 0 and self._keys else 0, stream=self._stream)
+            frames = self._container.decode(self._stream)
+            if (frame := next(frames, None)) is not None and frame.pts <= stamp:
+                return frames, frame
+        raise MediaError("truncated or damaged: some of its frames do not decode")
+
+    def _pixels(self, frame: Any) -> Pixels:
+        height, width = self._stored
+        if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
+            pixels = of_array(frame.to_ndarray(width=width, height=height, format="rgba"))
+        else:
+            pixels = frame.to_ndarray(width=width, height=height, format="rgb24")
+        return turned(pixels, *self._turn)
+
+
+def _turn_of(frame: Any) -> tuple[bool, bool, bool]:
+    """FFmpeg's display matrix shows (x, y) at (ax + cy, bx + dy). Cameras use it to turn and to mirror."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return False, False, False
+    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
+    return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, d < 0, a < 0)

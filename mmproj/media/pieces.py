@@ -1,0 +1,97 @@
+"""An item cut into the pieces that a graph takes: tiles, frames or excerpts.
+
+Each modality has two functions over one geometry: one reads the header alone, and one decodes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from mmproj.errors import MediaError
+from mmproj.geometry import Cutter, Sampler, View, Windows
+from mmproj.media.audio import MAX_HOURS, AudioSource, Recording, audio_length
+from mmproj.media.image import ImageSource, image_size, read_image
+from mmproj.media.pixels import check_size
+from mmproj.media.resize import check_view, render
+from mmproj.media.video import Footage, VideoSource, check_sampled, open_video, shown_at
+
+Size = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pieces:
+    sizes: list[Size]
+    read: Callable[[], Iterable[torch.Tensor]]
+    """The pieces' packed pixels or samples. It may be called again."""
+    tiles: tuple[int, int] = (0, 0)
+    times: tuple[float, ...] = ()
+    duration: float = 0.0
+
+
+def _views(cut: Cutter, size: tuple[int, int]) -> tuple[tuple[View, ...], tuple[int, int]]:
+    views, tiles = cut(View(*size))
+    for view in views:
+        check_view(view)
+    return views, tiles
+
+
+def picture_sizes(size: tuple[int, int], cut: Cutter) -> list[Size]:
+    check_size(*size)
+    return [view.size for view in _views(cut, size)[0]]
+
+
+def image_sizes(source: ImageSource, cut: Cutter) -> list[Size]:
+    return picture_sizes(image_size(source), cut)
+
+
+def image_pieces(source: ImageSource, cut: Cutter) -> Pieces:
+    pixels = read_image(source)
+    views, tiles = _views(cut, (pixels.shape[0], pixels.shape[1]))
+    rendered = [torch.from_numpy(picture).reshape(-1, 3) for picture in render(pixels, views)]
+    return Pieces([view.size for view in views], lambda: rendered, tiles)
+
+
+def clip_sizes(seconds: float, windows: Windows) -> list[Size]:
+    if not 0 < seconds <= MAX_HOURS * 3600:
+        raise MediaError(f"a clip lasts more than 0 seconds, and at most {MAX_HOURS} hours")
+    return [excerpt.size for excerpt in windows.cut(int(seconds * windows.rate + 0.5))]
+
+
+def audio_sizes(source: AudioSource, windows: Windows) -> list[Size]:
+    return clip_sizes(audio_length(source, windows.rate) / windows.rate, windows)
+
+
+def audio_pieces(source: AudioSource, windows: Windows) -> Pieces:
+    recording = Recording(source, windows.rate)
+    excerpts = windows.cut(recording.length)
+
+    def read() -> Iterator[torch.Tensor]:
+        return (torch.from_numpy(recording.read(excerpt.start, excerpt.stop)) for excerpt in excerpts)
+
+    return Pieces([excerpt.size for excerpt in excerpts], read, duration=recording.length / windows.rate)
+
+
+def _sampled(footage: Footage, sampler: Sampler) -> tuple[list[int], View, list[Size]]:
+    indices = shown_at(footage, sampler.pick(len(footage.times), footage.duration))
+    view = sampler.view(View(*footage.size), len(indices))
+    check_view(view)
+    check_sampled(len(indices), *view.size, "sample fewer with the option video_num_frames")
+    return indices, view, [view.size] * -(-len(indices) // sampler.group)
+
+
+def video_sizes(source: VideoSource, sampler: Sampler) -> list[Size]:
+    with open_video(source) as footage:
+        return _sampled(footage, sampler)[2]
+
+
+def video_pieces(source: VideoSource, sampler: Sampler) -> Pieces:
+    with open_video(source) as footage:
+        indices, view, sizes = _sampled(footage, sampler)
+        frames = np.empty((len(sizes) * sampler.group, *view.size, 3), np.uint8)
+        for number, pixels in enumerate(footage.read(indices)):
+            (frames[number],) = render(pixels, [view])
+    frames[len(indices) :] = frames[len(indices) - 1]
+    groups = torch.from_numpy(frames).reshape(len(sizes), -1, 3)
+    return Pieces(sizes, groups.unbind, times=tuple(footage.times[i] for i in indices), duration=footage.duration)

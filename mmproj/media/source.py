@@ -1,0 +1,82 @@
+"""What all media share: opening a source, and naming it in errors."""
+
+import io
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from mmproj.errors import MediaError
+
+File = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
+
+_locks = [threading.RLock() for _ in range(61)]
+
+
+def lock_for(source: object) -> threading.RLock:
+    """An open file or a lazy image has one read position, and a list may name it twice."""
+    return _locks[id(source) % len(_locks)]
+
+
+def is_file(source: object) -> bool:
+    return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read")
+
+
+def name_of(source: object) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)[:300]
+    name = getattr(source, "filename", None) or getattr(source, "name", None)
+    return name if isinstance(name, str) else f"<{type(source).__name__}>"
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Put a name in front of any MediaError."""
+    try:
+        yield
+    except MediaError as error:
+        raise MediaError(f"{name}: {error}") from error.__cause__
+
+
+@contextmanager
+def opened(source: Any) -> Iterator[IO[bytes]]:
+    """The source as a seekable file, at its start. A caller's own file is left open."""
+    with ExitStack() as stack:
+        try:
+            if isinstance(source, bytes | bytearray | memoryview):
+                file: IO[bytes] = io.BytesIO(source)
+            elif isinstance(source, str | os.PathLike):
+                file = stack.enter_context(Path(source).expanduser().open("rb"))
+            elif isinstance(source, io.TextIOBase):
+                raise MediaError("the file is open as text; open it with 'rb'")
+            else:
+                stack.enter_context(lock_for(source))
+                file = source
+            if not (hasattr(file, "seekable") and file.seekable()):
+                file = io.BytesIO(file.read())
+            file.seek(0)
+            if not file.read(1):
+                raise MediaError("empty file")
+            file.seek(0)
+        except FileNotFoundError as error:
+            raise MediaError(
+                "missing: there is no such file" + "; addresses are not fetched" * ("://" in str(source))
+            ) from error
+        except (OSError, ValueError) as error:
+            raise MediaError(f"it cannot be read: {getattr(error, 'strerror', None) or error}") from error
+        yield file
+
+
+class Nameless:
+    """A file without its name, which a decoder would take as a hint of the format."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.read, self.tell, self._file = file.read, file.tell, file
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        try:
+            return self._file.seek(offset, whence)
+        except (OSError, ValueError):  # decoders probe before the start of short files
+            return -1
