@@ -1,0 +1,39 @@
+"""The front end of a multimodal LM, without the LM: images, audio and video become its embeddings."""
+
+from mmproj.builders import build_audio_projection_graph, build_vision_projection_graph
+from mmproj.checkpoint import Checkpoint, open_checkpoint
+from mmproj.config import Config
+from mmproj.counting import count_tokens
+from mmproj.embedding import Embedding
+from mmproj.errors import CheckpointError, ConfigError, GraphError, MediaError, MmprojError, NonFiniteError
+from mmproj.frontend import FrontEnd, load, load_config
+from mmproj.hir import ProjectionGraph
+from mmproj.media import Video, load_audio, load_image, load_video
+from mmproj.runtime import Plan, bind, transform
+
+__all__ = [
+    "Checkpoint",
+    "CheckpointError",
+    "Config",
+    "ConfigError",
+    "Embedding",
+    "FrontEnd",
+    "GraphError",
+    "MediaError",
+    "MmprojError",
+    "NonFiniteError",
+    "Plan",
+    "ProjectionGraph",
+    "Video",
+    "bind",
+    "build_audio_projection_graph",
+    "build_vision_projection_graph",
+    "count_tokens",
+    "load",
+    "load_audio",
+    "load_config",
+    "load_image",
+    "load_video",
+    "open_checkpoint",
+    "transform",
+]

@@ -1,0 +1,45 @@
+"""How many tokens an item will give, from a config alone. The geometry is the one that encoding uses."""
+
+from collections import Counter
+from functools import lru_cache
+from typing import Any
+
+from mmproj import builders
+from mmproj.config import Config, Modality
+from mmproj.hir import Module
+from mmproj.media import AudioSource, ImageSource, VideoSource, pieces
+from mmproj.media.source import blaming, name_of
+
+
+def count_tokens(
+    config: Config,
+    *,
+    image: ImageSource | None = None,
+    audio: AudioSource | None = None,
+    video: VideoSource | None = None,
+    size: tuple[int, int] | None = None,
+    seconds: float | None = None,
+) -> int:
+    """The tokens of one item: a source, a picture of `size` (height, width), or a clip of `seconds`."""
+    given = {"image": image, "audio": audio, "video": video, "size": size, "seconds": seconds}
+    if len(named := [(kind, value) for kind, value in given.items() if value is not None]) != 1:
+        raise TypeError(f"count_tokens takes exactly one of {', '.join(given)}")
+    ((kind, value),) = named
+    modality, sizes_of = _KINDS[kind]
+    hir, geometry = _layout(config, modality)
+    with blaming(f"{kind}={value!r}" if kind in ("size", "seconds") else name_of(value)):
+        return sum(hir.tokens([size]) * repeats for size, repeats in Counter(sizes_of(value, geometry)).items())
+
+
+@lru_cache(maxsize=16)
+def _layout(config: Config, modality: Modality) -> tuple[Module, Any]:
+    return builders.build_graph(config, modality).hir, builders.encoder_for(config, modality).geometry(config)
+
+
+_KINDS: dict[str, tuple[Modality, Any]] = {
+    "image": ("image", pieces.image_sizes),
+    "size": ("image", pieces.picture_sizes),
+    "audio": ("audio", pieces.audio_sizes),
+    "seconds": ("audio", pieces.clip_sizes),
+    "video": ("video", pieces.video_sizes),
+}

@@ -1,0 +1,33 @@
+"""What encoding an item gives."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from mmproj.config import Modality
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embedding:
+    """An image, clip or video as tokens in an LM's space, with whatever else that LM needs to place them."""
+
+    tensor: Tensor
+    """[tokens, LM hidden size]."""
+    modality: Modality
+    grid: tuple[int, int, int] | None = None
+    """For pictures, the tokens as (pieces, rows, columns). A piece is a tile, a frame or a pair of frames."""
+    tiles: tuple[int, int] = (0, 0)
+    """The rows and columns of tiles that the model sees besides the whole picture."""
+    times: tuple[float, ...] = ()
+    """When each sampled frame of a video appears, in seconds."""
+    duration: float = 0.0
+    """The seconds of a clip or video."""
+    deepstack: tuple[Tensor, ...] = ()
+    """Further levels, each shaped like `tensor`, that some LMs add after their first layers."""
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def __repr__(self) -> str:
+        dtype = str(self.tensor.dtype).removeprefix("torch.")
+        return f"<Embedding of {self.modality}: {dtype}{list(self.tensor.shape)} on {self.tensor.device}>"

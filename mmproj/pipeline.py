@@ -1,0 +1,114 @@
+"""One modality's way from sources to embeddings: cut into pieces, run in packed batches, and joined again."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmproj.config import Modality
+from mmproj.embedding import Embedding
+from mmproj.errors import MediaError, NonFiniteError
+from mmproj.hir import Module, Size
+from mmproj.hir.passes import supply
+from mmproj.media.pieces import Pieces, audio_pieces, image_pieces, video_pieces
+from mmproj.runtime import Plan, batches
+
+_CUTTERS: dict[Modality, Any] = {"image": image_pieces, "audio": audio_pieces, "video": video_pieces}
+
+
+def modules_for(hir: Module, features: bool) -> list[Module]:
+    """What a pipeline binds: the main module, and the first pass of a model that needs a whole clip's peak."""
+    wanted = ["features"] if features else [name for name in hir.outputs if name not in ("features", "peak")]
+    if "peak" not in hir.outputs:
+        return [hir.select(wanted)]
+    return [supply(hir, "peak").hir.select(wanted), hir.select(["peak"])]
+
+
+@dataclass
+class Item:
+    """A decoded item, and its outputs as far as they are filled."""
+
+    pieces: Pieces
+    tokens: int
+    filled: int = 0
+    outputs: list[Tensor] = field(default_factory=list)
+
+    def fill(self, parts: Iterable[Tensor]) -> None:
+        parts = list(parts)
+        self.outputs = self.outputs or [part.new_empty((self.tokens, part.shape[1])) for part in parts]
+        for output, part in zip(self.outputs, parts, strict=True):
+            output[self.filled : self.filled + len(part)] = part
+        self.filled += len(parts[0])
+
+
+class _Piece(NamedTuple):
+    item: Item
+    size: Size
+    media: Tensor
+    peak: Tensor | None = None
+
+
+class Pipeline:
+    def __init__(self, modality: Modality, geometry: Any, plan: Plan, first_pass: Plan | None = None) -> None:
+        self.modality, self.geometry, self.plan, self._first_pass = modality, geometry, plan, first_pass
+
+    def decode(self, source: object) -> Item:
+        """The host's share of the work, and every check on the input."""
+        pieces: Pieces = _CUTTERS[self.modality](source, self.geometry)
+        if not (tokens := sum(self.plan.measure(size).tokens for size in pieces.sizes)):
+            raise MediaError(f"too short for this model: {pieces.duration * 1000:.0f} ms give no token")
+        return Item(pieces, tokens)
+
+    def run(self, items: Iterable[Item]) -> Iterator[Embedding]:
+        """The items' embeddings, in order. Nothing here waits for the device."""
+        pieces = (piece for item in items for piece in self._pieces_of(item))
+        for batch in self._batches(self.plan, pieces):
+            outputs = self._run(self.plan, batch)
+            counts = [self.plan.measure(piece.size).tokens for piece in batch]
+            for piece, *parts in zip(batch, *(output.split(counts) for output in outputs), strict=True):
+                piece.item.fill(parts)
+                if piece.item.filled == piece.item.tokens:
+                    yield self._embedding(piece.item)
+
+    def _pieces_of(self, item: Item) -> Iterator[_Piece]:
+        def read(peak: Tensor | None = None) -> Iterator[_Piece]:
+            pairs = zip(item.pieces.sizes, item.pieces.read(), strict=True)
+            # The last few samples of a long clip may be too few for a token.
+            return (_Piece(item, size, media, peak) for size, media in pairs if self.plan.measure(size).tokens)
+
+        if self._first_pass is None:
+            return read()
+        peaks = [self._run(self._first_pass, batch)[0] for batch in self._batches(self._first_pass, read())]
+        return read(torch.cat(peaks).amax())
+
+    @staticmethod
+    def _batches(plan: Plan, pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
+        return batches(pieces, lambda piece: plan.measure(piece.size).footprint, plan.target.capacity)
+
+    @staticmethod
+    def _run(plan: Plan, batch: list[_Piece]) -> list[Tensor]:
+        media = batch[0].media if len(batch) == 1 else torch.cat([piece.media for piece in batch])
+        peaks = [piece.peak for piece in batch if piece.peak is not None]
+        supplied = {"peak": torch.stack(peaks)} if peaks else {}
+        return list(plan.outputs(media, [piece.size for piece in batch], **supplied).values())
+
+    def _embedding(self, item: Item) -> Embedding:
+        pieces, (tensor, *deepstack), grid = item.pieces, item.outputs, None
+        if self.modality != "audio":
+            count, (height, width) = len(pieces.sizes), pieces.sizes[0]
+            cell = math.isqrt(height * width * count // item.tokens)
+            grid = count, height // cell, width // cell
+        return Embedding(tensor, self.modality, grid, pieces.tiles, pieces.times, pieces.duration, tuple(deepstack))
+
+
+def check_finite(embedding: Embedding, name: str) -> None:
+    """This waits for the device, so it comes after the runs."""
+    for tensor in (embedding.tensor, *embedding.deepstack):
+        if not torch.stack(torch.aminmax(tensor)).isfinite().all():
+            cause = "float16 overflows in this model: load it with dtype='bfloat16' or 'float32'"
+            if tensor.dtype != torch.float16:
+                cause = "the checkpoint's weights are probably damaged: fetch or save them again"
+            raise NonFiniteError(f"{name}: the embedding holds inf or NaN; {cause}")
