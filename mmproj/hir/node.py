@@ -62,6 +62,8 @@ class Op:
     """None if a row may depend on its whole item."""
     host: tuple[str, ...] = ()
     """Parameters that steer a loop, and so stay on the host."""
+    kernel: bool = False
+    """Whether `run` is tuned by hand, so that a compiler must call it as it is."""
     source: Source = Source.NONE
 
     def __post_init__(self) -> None:

@@ -5,36 +5,24 @@ import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import soundfile
 import soxr
 import torch
 from numpy.typing import NDArray
 
 from mmproj.errors import MediaError
-from mmproj.media.source import File, Nameless, blaming, is_file, name_of, opened
+from mmproj.media.sound import BLOCK, Sound, check_length, open_sound
+from mmproj.media.source import File, blaming, is_file, name_of, opened
 
 AudioSource = File | tuple[Any, int] | Mapping[str, Any]
 Samples = NDArray[np.float32]
 
-MAX_HOURS = 24
 RATES = range(1_000, 1_536_001)
 _MAX_CHANNELS = 64
 _LOUDEST = 64
 """Floats may overshoot 1. Far beyond that, they are integers that nobody scaled."""
-_BLOCK = 1 << 16
-
-# libsndfile also opens MP3 and Ogg, but stops at the end of the first of two joined streams.
-_LOSSLESS = {"WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "FLAC", "NIST"}
-
-
-class _Sound(NamedTuple):
-    blocks: Iterator[tuple[NDArray[Any], int]]
-    """[samples, channels], each with its rate."""
-    stated: tuple[int, int] | None = None
-    """The count of samples and their rate, where the header is exact."""
 
 
 def load_audio(source: AudioSource, rate: int = 16_000) -> Samples:
@@ -49,17 +37,17 @@ def read_audio(source: AudioSource, rate: int) -> Iterator[Samples]:
         count = 0
         for block in _resampled(sound.blocks, rate):
             count += len(block)
-            _check_length(count, rate)
+            check_length(count, rate)
             yield block
         if not count:
             raise MediaError("no samples")
 
 
 def audio_length(source: AudioSource, rate: int) -> int:
-    """The samples that `read_audio` gives. Lossy formats state no exact length, so they are decoded to be counted."""
+    """The samples that `read_audio` gives. A file that states no exact length is decoded to be counted."""
     with _open(source) as sound:
-        runs = groupby(sound.blocks, key=lambda block: block[1])
-        counts = [sound.stated] if sound.stated else [(sum(len(x) for x, _ in run), own) for own, run in runs]
+        stated, runs = sound.stated(), groupby(sound.blocks, key=lambda block: block[1])
+        counts = [stated] if stated else [(sum(len(x) for x, _ in run), own) for own, run in runs]
     if not (length := sum((2 * count * rate + own) // (2 * own) for count, own in counts)):
         raise MediaError("no samples")
     return length
@@ -110,19 +98,19 @@ def _mono(block: NDArray[Any]) -> Samples:
 
 
 @contextmanager
-def _open(source: object) -> Iterator[_Sound]:
+def _open(source: object) -> Iterator[Sound]:
     if isinstance(source, Mapping) and {"array", "sampling_rate"} <= source.keys():
         source = source["array"], source["sampling_rate"]
     if isinstance(source, tuple) and len(source) == 2:
         yield _of_array(*source)
     elif is_file(source):
-        with opened(source) as file, _of_file(file) as sound:
+        with opened(source) as file, open_sound(file) as sound:
             yield sound
     else:
         raise MediaError("give a path, bytes, a file object or (samples, sample_rate): samples alone have no rate")
 
 
-def _of_array(array: Any, rate: Any) -> _Sound:
+def _of_array(array: Any, rate: Any) -> Sound:
     _check_rate(rate)
     layout = (
         "[channels, samples] for a tensor" if isinstance(array, torch.Tensor) else "[samples, channels] for an array"
@@ -138,65 +126,12 @@ def _of_array(array: Any, rate: Any) -> _Sound:
         raise MediaError(f"samples must be a vector, or {layout}, not {shape}")
     if samples.dtype.kind != "f" and samples.dtype.name not in ("uint8", "int8", "int16", "int32"):
         raise MediaError(f"{samples.dtype} has no known full scale; give floats, int16, int32, int8 or uint8")
-    _check_length(len(samples), rate)
-    blocks = ((samples[start : start + _BLOCK], int(rate)) for start in range(0, len(samples), _BLOCK))
-    return _Sound(blocks, (len(samples), int(rate)))
-
-
-@contextmanager
-def _of_file(file: IO[bytes]) -> Iterator[_Sound]:
-    if sound := open_lossless(file):
-        with sound:
-            _check_length(sound.frames, sound.samplerate)
-            yield _Sound(_lossless_blocks(sound), (sound.frames, sound.samplerate))
-        return
-    from mmproj.media.container import main_stream, open_container  # FFmpeg is slow to load
-
-    with open_container(file, "audio") as container:
-        if (stream := main_stream(container, "audio")) is None:
-            raise MediaError("not audio: it has no sound track")
-        _check_length(container.duration or 0, 1_000_000)
-        yield _Sound(_decoded_blocks(container, stream))
-
-
-def open_lossless(file: IO[bytes]) -> soundfile.SoundFile | None:
-    """None for other formats, and where a recorder never filled in the length: FFmpeg reads those to the end."""
-    try:
-        sound = soundfile.SoundFile(Nameless(file))
-    except soundfile.SoundFileError:
-        return None
-    if sound.format in _LOSSLESS and 0 < sound.frames < 2**62:
-        return sound
-    sound.close()
-    return None
-
-
-def _lossless_blocks(sound: soundfile.SoundFile) -> Iterator[tuple[Samples, int]]:
-    count = 0
-    try:
-        while len(block := sound.read(_BLOCK, "float32", always_2d=True)):
-            count += len(block)
-            yield block, sound.samplerate
-    except soundfile.SoundFileError as error:
-        raise MediaError(f"truncated or damaged ({error})") from error
-    if count < sound.frames:
-        raise MediaError(f"truncated: it holds {count} of {sound.frames} samples")
-
-
-def _decoded_blocks(container: Any, stream: Any) -> Iterator[tuple[NDArray[Any], int]]:
-    from mmproj.media.container import decoded
-
-    for frame in decoded(container, stream):
-        samples = frame.to_ndarray()
-        yield samples.T if frame.format.is_planar else samples.reshape(frame.samples, -1), frame.sample_rate
+    check_length(len(samples), rate)
+    blocks = ((samples[start : start + BLOCK], int(rate)) for start in range(0, len(samples), BLOCK))
+    return Sound(blocks, lambda: (len(samples), int(rate)))
 
 
 def _check_rate(rate: Any) -> None:
     if not isinstance(rate, int | float | np.number) or not float(rate).is_integer() or int(rate) not in RATES:
         shown = f"{rate!r}" if np.isscalar(rate) else "an array; the order is (samples, sample_rate)"
         raise MediaError(f"a sample rate must be a whole number from {RATES[0]} to {RATES[-1]} Hz, not {shown}")
-
-
-def _check_length(count: int, rate: int) -> None:
-    if count > MAX_HOURS * 3600 * rate:
-        raise MediaError(f"it is longer than the limit of {MAX_HOURS} hours; split it")

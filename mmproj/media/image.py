@@ -33,6 +33,13 @@ _TURNS = {
     8: (True, True, False),
 }
 
+# Pillow brings a PNG's pixels to 8 bits, but not its transparent colour.
+_KEY_DEPTHS: dict[str, Callable[[Any], Any]] = {
+    "L;2": lambda grey: grey * 85,
+    "L;4": lambda grey: grey * 17,
+    "RGB;16B": lambda colour: tuple(channel >> 8 for channel in colour),
+}
+
 
 class NotAnImage(MediaError):
     """No decoder claims the file, as opposed to one finding it damaged."""
@@ -48,9 +55,8 @@ def read_image(source: ImageSource) -> Pixels:
     if isinstance(source, np.ndarray | torch.Tensor):
         return of_array(source)
     with _as_image(source) as image:
-        pixels = None if image is source else _prepare_decoder(image)
-        image.load()
-        return turned(of_image(image) if pixels is None else pixels, *_turn(image))
+        pixels = of_image(image) if image is source else _decode(image)
+        return turned(pixels, *_turn(image))
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
@@ -117,20 +123,28 @@ def _checked(image: Image.Image) -> Image.Image:
     return image
 
 
-def _prepare_decoder(image: Any) -> Pixels | None:
-    """Set up an image that we opened ourselves. Returns the array that it will decode into, if it can."""
-    pixels = None
+def _decode(image: Any) -> Pixels:
+    """Decode an image that we opened ourselves, and so may steer."""
+    if image.format == "HEIF":  # the plug-in's own `load` would hide a truncated file, as `_strict` describes
+        import pi_heif
+
+        image.fp.seek(0)
+        return of_image(pi_heif.open_heif(image.fp).to_pillow())
     if image.format in ("JPEG", "MPO"):
         image.load_read = _strict(image.fp.read)
         if image.mode == "RGB":  # copying a large photo out of Pillow would take longer than decoding it
             pixels, view = canvas(image.size)
             image.im = view.im
-    elif image.format == "TIFF":  # it applies the global limit again unless it is given its memory
+            image.load()
+            return pixels
+    elif image.format in ("PNG", "GIF", "BMP", "PPM", "TIFF"):
+        image.load_read = _strict(getattr(image, "load_read", image.fp.read))
+    if image.format == "TIFF":  # it applies the global limit again unless it is given its memory
         stored = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
         image.im = Image.new(image.mode, stored).im
-    if image.format in ("PNG", "GIF", "BMP", "PPM", "TIFF"):
-        image.load_read = _strict(getattr(image, "load_read", image.fp.read))
-    return pixels
+    if image.format == "PNG" and "transparency" in image.info and (to_8_bits := _KEY_DEPTHS.get(image.tile[0].args)):
+        image.info["transparency"] = to_8_bits(image.info["transparency"])
+    return of_image(image)
 
 
 def _strict(read: Callable[[int], bytes]) -> Callable[[int], bytes]:

@@ -24,6 +24,8 @@ class Movie:
         if self._stream.frames > MAX_FRAMES:
             raise MediaError(f"its {self._stream.frames} frames are past the limit of {MAX_FRAMES}; split it")
         self._stream.thread_type = "AUTO"
+        # AVI stores no times, and FFmpeg's stand-ins follow the order of decoding. Its frames are counted instead.
+        self._counted = container.format.name == "avi"
         first, end = self._scan()
 
         aspect = self._stream.sample_aspect_ratio or 1
@@ -35,11 +37,14 @@ class Movie:
 
     def _scan(self) -> tuple[Any, int]:
         """List the frames that are shown, and the keyframes. Returns the first frame, and when the last one ends."""
-        first, shown, self._keys = None, {}, []
+        first, shown = None, {}
+        self._keys: list[int] = []
         for packet in packets(self._container, self._stream):
+            if self._counted:
+                packet.pts = packet.dts
             if packet.pts is None:
                 raise MediaError("its frames carry no times; convert it to MP4")
-            if packet.is_keyframe:
+            if packet.is_keyframe and not (self._counted and self._keys):
                 self._keys.append(packet.pts)
             if not packet.is_discard:  # a cut keeps frames that are needed for decoding, but never shown
                 shown[packet.pts] = packet.duration or 0
@@ -84,10 +89,16 @@ class Movie:
         """Decode from a keyframe. Some formats seek only roughly, so go further back if that was too late."""
         for earlier in dict.fromkeys((key, max(key - 1, 0), 0, -1)):
             self._container.seek(self._keys[earlier] if earlier >= 0 and self._keys else 0, stream=self._stream)
-            frames = self._container.decode(self._stream)
+            frames = self._decoded()
             if (frame := next(frames, None)) is not None and frame.pts <= stamp:
                 return frames, frame
         raise MediaError("truncated or damaged: some of its frames do not decode")
+
+    def _decoded(self) -> Iterator[Any]:
+        for number, frame in enumerate(self._container.decode(self._stream)):
+            if self._counted:
+                frame.pts = self._stamps[number]
+            yield frame
 
     def _pixels(self, frame: Any) -> Pixels:
         height, width = self._stored

@@ -11,10 +11,11 @@ import torch
 
 from mmproj.errors import MediaError
 from mmproj.geometry import Cutter, Sampler, View, Windows
-from mmproj.media.audio import MAX_HOURS, AudioSource, Recording, audio_length
+from mmproj.media.audio import AudioSource, Recording, audio_length
 from mmproj.media.image import ImageSource, image_size, read_image
 from mmproj.media.pixels import check_size
 from mmproj.media.resize import check_view, render
+from mmproj.media.sound import MAX_HOURS
 from mmproj.media.video import Footage, VideoSource, check_sampled, open_video, shown_at
 
 Size = tuple[int, ...]

@@ -33,6 +33,7 @@ def canvas(size: tuple[int, int]) -> tuple[Pixels, Image.Image]:
 
 
 def of_image(image: Image.Image) -> Pixels:
+    image.load()
     if image.mode.startswith(("I", "F")):
         image = _eight_bit(image)
     if image.has_transparency_data:

@@ -17,7 +17,13 @@ from mmproj.hir.ops.neural import equal_runs
 from mmproj.hir.passes import merge_projections
 from mmproj.runtime.target import Target
 
-_EPILOGUES = {None: ("none", ""), "gelu": ("gelu", "none"), "gelu_tanh": ("gelu", "tanh"), "silu": ("swish", ""), "sigmoid": ("sigmoid", "")}
+_EPILOGUES = {
+    None: ("none", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+    "silu": ("swish", ""),
+    "sigmoid": ("sigmoid", ""),
+}
 _SHORT_SEGMENT = 384
 """Below this, a product per head is too small to pay for its call."""
 _SCORES = 2_500_000
@@ -38,12 +44,12 @@ def pack(weight: Tensor) -> Tensor:
     return packed
 
 
-@op(lambda *args: ops.linear.fact(*args[:3]), cost=ops.linear.cost)
+@op(lambda *args: ops.linear.fact(*args[:3]), cost=ops.linear.cost, kernel=True)
 def fused_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None = None) -> Tensor:
     return _product(x, weight, bias, activation)
 
 
-@op(lambda *args: ops.add.fact(ops.linear(*args[:3]), args[3]), cost=ops.linear.cost)
+@op(lambda *args: ops.add.fact(ops.linear(*args[:3]), args[3]), cost=ops.linear.cost, kernel=True)
 def linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
     result: Tensor = torch.ops.mkldnn._linear_pointwise.binary(x, residual, weight, bias, "add")
     return result
@@ -56,11 +62,11 @@ def attention_by_head(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: 
     result = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     for run, length in equal_runs(segments):
         for start in range(run.start, run.stop, length):
-            _attend(*(x[start : start + length].transpose(0, 1) for x in (q, k, v, result)), scale)
+            _attend(scale, *(x[start : start + length].transpose(0, 1) for x in (q, k, v, result)))
     return result
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> None:
+def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     """One segment, [heads, rows, width]: two matrix products a head, and a softmax that never seeks its maximum.
 
     Softmax ignores what all keys share. With their mean taken off, a row's scores average zero, so its largest
@@ -84,10 +90,11 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, out: Tensor, scale: float) -> None:
     out /= sums[..., None]
     for head, largest in enumerate(sums.amax(1).tolist()):
         if not largest < (2.0**100 if exact else 2.0**-9):
-            out[head] = F.scaled_dot_product_attention(*(x[None, head, None] for x in (q, k, v)), scale=scale)[0, 0]
+            one = (None, slice(head, head + 1))
+            out[one] = F.scaled_dot_product_attention(q[one], k[one], v[one], scale=scale)
 
 
-def choose_kernels(module: Module, packed: bool, by_head: bool) -> Rewritten:
+def choose_kernels(module: Module, by_head: bool) -> Rewritten:
     def rule(node: Node, args: Args) -> Node | None:
         def is_fusable(position: int) -> bool:
             """Whether the argument is a bare matrix product that nothing else reads."""
@@ -98,7 +105,7 @@ def choose_kernels(module: Module, packed: bool, by_head: bool) -> Rewritten:
         if node.stage is not Stage.RUN:
             return None
         if node.op is ops.linear:
-            return fused_linear(args[0], pack(args[1]) if packed else args[1], args[2])
+            return fused_linear(args[0], pack(args[1]), args[2])
         if node.op.name in _EPILOGUES and is_fusable(0):
             return fused_linear(*args[0].args[:3], node.op.name)
         if node.op is ops.add:
@@ -112,7 +119,7 @@ def choose_kernels(module: Module, packed: bool, by_head: bool) -> Rewritten:
     return replay(module, rule)
 
 
-def _has_onednn() -> bool:
+def has_onednn() -> bool:
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return bool(x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
@@ -128,8 +135,8 @@ class Cpu(Target):
 
     def phases(self) -> dict[str, Phase]:
         phases: dict[str, Phase] = {"merge": merge_projections, **super().phases()}
-        if _has_onednn() and self.computes(self.device, self.dtype):
-            # torch's own bfloat16 attention uses AMX where there is any. The compiler cannot take packed weights.
+        if has_onednn() and self.computes(self.device, self.dtype):
+            # torch's own bfloat16 attention uses AMX where there is any.
             by_head = not (self.dtype == torch.bfloat16 and torch.cpu._is_amx_tile_supported())
-            phases["kernels"] = partial(choose_kernels, packed=not self.compile, by_head=by_head)
+            phases["kernels"] = partial(choose_kernels, by_head=by_head)
         return phases

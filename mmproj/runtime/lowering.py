@@ -19,13 +19,13 @@ def _call_for(module: Module, node: Node, sealed: bool) -> tuple[Callable[..., T
     args = [
         Slot(arg, at in node.op.host_positions) if isinstance(arg, Node) else arg for at, arg in enumerate(node.args)
     ]
-    if not (sealed and node.op.host):
+    if not (sealed and (node.op.host or node.op.kernel)):
         return node.op.run, args
     from mmproj.runtime.sealing import sealed_call
 
     function, leading = sealed_call(module, node)
-    leading_slots = [Slot(arg, on_host=True) if isinstance(arg, Node) else arg for arg in leading]
-    return function, leading_slots + args[: len(node.inputs)]
+    before = [Slot(arg, on_host=arg not in node.inputs) if isinstance(arg, Node) else arg for arg in leading]
+    return function, before + [arg for arg in args if isinstance(arg, Slot)]
 
 
 def lower(module: Module, sealed: bool = False) -> tuple[fx.GraphModule, list[Slot]]:

@@ -47,7 +47,7 @@ class Plan:
     def __init__(self, hir: Module, target: Target, initialize: Callable[[Slot], Tensor]) -> None:
         self.hir, self.target = hir, target
         self.lowered, self._slots = lower(hir, sealed=target.compile)
-        self._run = torch.compile(self.lowered, fullgraph=True) if target.compile else self.lowered.forward
+        self._run = torch.compile(self.lowered) if target.compile else self.lowered.forward
         self._parameters = {slot: initialize(slot) for slot in self._slots if slot.node.stage is Stage.INITIALIZING}
         layouts = [slot for slot in self._slots if slot.node.stage is Stage.LAYOUT]
         self._layout = lru_cache(maxsize=16)(partial(_layout, hir, target, layouts))

@@ -1,4 +1,4 @@
-"""For torch.compile: ops that loop over items become opaque calls, so that no loop is traced.
+"""For torch.compile: kernels, and ops that loop over items, become calls that the compiler does not look into.
 
 Importing this module registers a custom op, which loads the compiler. Plans without `compile` never do.
 """
@@ -13,33 +13,37 @@ from torch import Tensor
 from mmproj.hir import Dim, Module, Node, ops
 from mmproj.hir.node import OPS
 
+_TENSOR = "tensor"
+
 
 @torch.library.custom_op("mmproj::opaque", mutates_args=())
-def _opaque(name: str, numbers: str, tensors: list[Tensor], shape: Sequence[int]) -> Tensor:
-    return OPS[name].run(*tensors, *json.loads(numbers)).contiguous()
+def _opaque(name: str, arguments: str, tensors: list[Tensor], shape: Sequence[int]) -> Tensor:
+    remaining = iter(tensors)
+    return OPS[name].run(*(next(remaining) if arg == _TENSOR else arg for arg in json.loads(arguments))).contiguous()
 
 
 @_opaque.register_fake
-def _(name: str, numbers: str, tensors: list[Tensor], shape: Sequence[int]) -> Tensor:
+def _(name: str, arguments: str, tensors: list[Tensor], shape: Sequence[int]) -> Tensor:
     return tensors[0].new_empty(shape)
 
 
-def _call(name: str, numbers: str, ruler: Tensor | int, factor: int, row: tuple[int, ...], *tensors: Tensor) -> Tensor:
-    rows = ruler.shape[0] if isinstance(ruler, Tensor) else ruler
-    result: Tensor = _opaque(name, numbers, list(tensors), [rows * factor, *row])
-    return result
+def _call(name: str, arguments: str, ruler: Tensor, factor: int, row: tuple[int, ...], *tensors: Tensor) -> Tensor:
+    return _opaque(name, arguments, list(tensors), [ruler.shape[0] * factor, *row])
 
 
 def sealed_call(module: Module, node: Node) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
     """The function, and the arguments that go before the node's inputs.
 
-    The result's length lies in values on the host, where the compiler cannot see it. So it is given a ruler: a
-    value that is just as long.
+    The result's length may lie in values on the host, where the compiler cannot see it. So it is given a ruler:
+    a value whose length, times a factor, is the result's.
     """
     rows, *row = node.shape
-    ruler: Node | int | None
-    if isinstance(rows, Dim):
+    ruler: Node | None
+    if rows == node.inputs[0].shape[0]:
+        ruler, factor = node.inputs[0], 1
+    elif isinstance(rows, Dim):
         ruler, factor = ops.positions(rows.lengths) if rows.lengths else module.sizes, rows.factor
     else:
-        ruler, factor = rows, 1
-    return _call, (node.op.name, json.dumps(node.args[len(node.inputs) :]), ruler, factor, tuple(row))
+        ruler, factor = ops.arange(1), rows
+    arguments = json.dumps([_TENSOR if isinstance(arg, Node) else arg for arg in node.args])
+    return _call, (node.op.name, arguments, ruler, factor, tuple(row))

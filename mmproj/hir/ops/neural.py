@@ -129,11 +129,10 @@ def local_attention(q: Tensor, k: Tensor, v: Tensor, relative: Tensor, positions
     `relative[d]` is added to the key that lies d rows back. Its length is the window.
     """
     window = len(relative)
-    distances = torch.arange(window, device=q.device)
     k, v = (F.pad(x, (0, 0, 0, 0, window - 1, 0)) for x in (k, v))
     shifts = [slice(window - 1 - distance, len(k) - distance) for distance in range(window)]
     scores = torch.stack([(q * k[rows]).sum(-1) for rows in shifts]) + torch.einsum("thd,whd->wth", q, relative)
-    before_item = (distances[:, None] > positions)[..., None]
+    before_item = torch.stack([positions < distance for distance in range(window)])[..., None]
     weights = (cap * torch.tanh(scores / cap)).masked_fill(before_item, -torch.inf).softmax(0)[..., None]
     result = weights[0] * v[shifts[0]]
     for weight, rows in zip(weights[1:], shifts[1:], strict=True):

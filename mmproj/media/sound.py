@@ -1,0 +1,88 @@
+"""Opening a sound file with the library that reads it best: libsndfile where it can be trusted, or else FFmpeg."""
+
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import IO, Any, NamedTuple
+
+import soundfile
+from numpy.typing import NDArray
+
+from mmproj.errors import MediaError
+from mmproj.media.source import Nameless
+
+MAX_HOURS = 24
+BLOCK = 1 << 16
+
+_LOSSLESS = {"WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "FLAC", "NIST"}
+
+Blocks = Generator[tuple[NDArray[Any], int], None, None]
+
+
+class Sound(NamedTuple):
+    blocks: Blocks
+    """[samples, channels], each with its rate."""
+    stated: Callable[[], tuple[int, int] | None]
+    """The count of samples and their rate, if they can be known without decoding."""
+
+
+def check_length(count: int, rate: int) -> None:
+    if count > MAX_HOURS * 3600 * rate:
+        raise MediaError(f"it is longer than the limit of {MAX_HOURS} hours; split it")
+
+
+@contextmanager
+def open_sound(file: IO[bytes]) -> Iterator[Sound]:
+    format, count, rate = sound_header(file)
+    # FFmpeg misjudges where a short Vorbis stream ends. libsndfile glitches when an MP3 is read in blocks.
+    if format in _LOSSLESS or (format == "OGG" and _is_whole(file, count / rate)):
+        check_length(count, rate)
+        sound = Sound(_libsndfile_blocks(file), lambda: (count, rate))
+    else:
+        is_mp3 = format == "MP3"
+        sound = Sound(_ffmpeg_blocks(file), lambda: (count, rate) if is_mp3 and _is_whole(file, count / rate) else None)
+    with closing(sound.blocks):
+        yield sound
+
+
+def sound_header(file: IO[bytes]) -> tuple[str | None, int, int]:
+    """The format, samples and rate. No format where libsndfile knows none, or a recorder left the length out."""
+    file.seek(0)
+    with suppress(soundfile.SoundFileError), soundfile.SoundFile(Nameless(file)) as sound:
+        if 0 < sound.frames < 2**62:
+            return sound.format, sound.frames, sound.samplerate
+    return None, 0, 0
+
+
+def _is_whole(file: IO[bytes], seconds: float) -> bool:
+    """Whether a header's length is exact, and not a guess, or that of the first of several joined streams."""
+    from mmproj.media.container import main_stream, open_container, packets  # FFmpeg is slow to load
+
+    with open_container(file, "audio") as container:
+        stream = main_stream(container, "audio")
+        durations = [packet.duration or 0 for packet in packets(container, stream)]
+        found = sum(durations[:-1]) * stream.time_base  # the last is the one that FFmpeg misjudges
+        return abs(found - seconds) < 0.3 and (container.format.name != "mp3" or bool(stream.start_time))
+
+
+def _libsndfile_blocks(file: IO[bytes]) -> Blocks:
+    file.seek(0)
+    try:
+        with soundfile.SoundFile(Nameless(file)) as sound:
+            while len(block := sound.read(BLOCK, "float32", always_2d=True)):
+                yield block, sound.samplerate
+            if sound.tell() < sound.frames:
+                raise MediaError(f"truncated: it holds {sound.tell()} of {sound.frames} samples")
+    except soundfile.SoundFileError as error:
+        raise MediaError(f"truncated or damaged ({error})") from error
+
+
+def _ffmpeg_blocks(file: IO[bytes]) -> Blocks:
+    from mmproj.media.container import decoded, main_stream, open_container
+
+    with open_container(file, "audio") as container:
+        if (stream := main_stream(container, "audio")) is None:
+            raise MediaError("not audio: it has no sound track")
+        check_length(container.duration or 0, 1_000_000)
+        for frame in decoded(container, stream):
+            samples = frame.to_ndarray()
+            yield samples.T if frame.format.is_planar else samples.reshape(frame.samples, -1), frame.sample_rate

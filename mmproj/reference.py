@@ -1,0 +1,134 @@
+"""transformers' own embeddings, to check ours against. Nothing else in mmproj imports this module."""
+
+import inspect
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+from mmproj.config import Modality
+from mmproj.errors import CheckpointError
+
+_PROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
+
+
+def without_lm(config: Any) -> Any:
+    """Shrink a config's LM to one thin layer, so that the model takes little more memory than its front end."""
+    if config.model_type == "whisper":
+        return config
+    text = config.get_text_config()
+    smaller = {"num_hidden_layers": 1, "vocab_size": 8, "vocab_size_per_layer_input": 8, "intermediate_size": 8}
+    smaller |= {"moe_intermediate_size": 8, "num_kv_shared_layers": 0, "pad_token_id": 0}
+    settings = text.to_dict()
+    settings |= {key: value for key, value in smaller.items() if settings.get(key) is not None}
+    if settings.get("layer_types"):
+        settings["layer_types"] = ["full_attention"]
+    settings.pop("per_layer_config", None)
+    config.text_config = type(text).from_dict(settings)
+    return config
+
+
+class Reference:
+    """A transformers model with its processors. Options are mmproj's, which are named as transformers' are."""
+
+    def __init__(self, model: Any, processors: Mapping[Modality, Any]) -> None:
+        self.model, self.processors = model.eval(), processors
+
+    @staticmethod
+    def load(
+        model: str | os.PathLike[str], dtype: torch.dtype = torch.float32, revision: str | None = None, **options: Any
+    ) -> "Reference":
+        config = without_lm(transformers.AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False))
+        vars(config).pop("quantization_config", None)
+        loaded, report = transformers.AutoModel.from_pretrained(
+            model,
+            config=config,
+            dtype=dtype,
+            revision=revision,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            use_safetensors=True,
+        )
+        random = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+        if random := [key for key in random if not key.startswith(("language_model.", "text_model.", "decoder."))]:
+            raise CheckpointError(f"transformers cannot load {min(random)} from {model}, so there is no reference")
+        return Reference(loaded, _Processors(model, revision, options))
+
+    @torch.no_grad()
+    def encode(self, modality: Modality, media: Any, **settings: Any) -> list[Tensor]:
+        """One item's embedding, then any deepstack levels. `settings` go to the processor."""
+        if modality == "audio":
+            return [self._audio(media)]
+        inputs = self.processors[modality]([media], return_tensors="pt", **settings)
+        if modality == "video" and hasattr(self.model, "get_video_features"):
+            output = self._call(self.model.get_video_features, inputs)
+        else:
+            output = self._call(self.model.get_image_features, inputs)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return [torch.cat(list(level)).flatten(0, -2) for level in levels]
+
+    def _call(self, function: Any, inputs: Mapping[str, Any]) -> Any:
+        taken = {name: value for name, value in inputs.items() if name in inspect.signature(function).parameters}
+        return function(**{name: self._placed(value) for name, value in taken.items()}, return_dict=True)
+
+    def _placed(self, value: Tensor) -> Tensor:
+        return value.to(self.model.device, self.model.dtype if value.is_floating_point() else None)
+
+    def _audio(self, samples: np.ndarray) -> Tensor:
+        """The whole clip: where a processor would cut it at 30 s, it is told not to, or given each window."""
+        extractor, kind = self.processors["audio"], self.model.config.model_type
+
+        def extract(clip: np.ndarray, **settings: Any) -> Any:
+            return extractor([clip], sampling_rate=extractor.sampling_rate, return_tensors="pt", **settings)
+
+        if kind in ("whisper", "qwen2_audio"):
+            windows = np.split(samples, range(extractor.n_samples, len(samples), extractor.n_samples))
+            return torch.cat([self._window(extract(window, return_attention_mask=True)) for window in windows])
+        if kind == "voxtral":
+            mel = extract(samples, padding=True, truncation=False, pad_to_multiple_of=extractor.n_samples)
+            inputs = {"input_features": torch.cat(mel.input_features.split(extractor.nb_max_frames, -1))}
+        elif kind == "qwen3_asr":
+            mel = extract(samples, padding=True, return_attention_mask=True)
+            inputs = {"input_features": mel.input_features, "input_features_mask": mel.attention_mask}
+        else:
+            inputs = extract(samples, truncation=False, max_length=None)
+        output = self._call(self.model.get_audio_features, inputs)
+        mask = getattr(output, "attention_mask", None)
+        return output.pooler_output if mask is None else output.pooler_output[mask]
+
+    def _window(self, inputs: Any) -> Tensor:
+        mel, steps = self._placed(inputs.input_features), (int(inputs.attention_mask.sum()) + 1) // 2
+        if self.model.config.model_type == "whisper":
+            return self.model.encoder(mel).last_hidden_state[0, :steps]
+        heard = (torch.arange(mel.shape[-1] // 2, device=mel.device) < steps).expand(1, 1, mel.shape[-1] // 2, -1)
+        features = self.model.audio_tower(mel, attention_mask=heard).last_hidden_state
+        return self.model.multi_modal_projector(features)[0, : steps // 2]
+
+
+class _Processors(dict[Modality, Any]):
+    """Each is loaded when it is first needed."""
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None, options: Mapping[str, Any]) -> None:
+        self._model, self._revision, self._options = model, revision, options
+
+    def __missing__(self, modality: Modality) -> Any:
+        own = {
+            name.removeprefix("video_"): value
+            for name, value in self._options.items()
+            if modality == ("video" if name.startswith("video_") else "image")
+        }
+        loader = getattr(transformers, _PROCESSORS[modality])
+        self[modality] = loader.from_pretrained(self._model, revision=self._revision, trust_remote_code=False, **own)
+        return self[modality]
+
+
+def relative_error(result: Tensor, expected: Tensor) -> float:
+    """Relative L2. Infinite if the shapes differ."""
+    if result.shape != expected.shape:
+        return float("inf")
+    result, expected = result.cpu().double(), expected.cpu().double()
+    return float((result - expected).norm() / expected.norm())

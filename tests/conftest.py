@@ -1,0 +1,34 @@
+from functools import cache
+
+import pytest
+import torch
+import transformers
+from hypothesis import HealthCheck, settings
+
+import mmproj
+from tests.tiny import TINY
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="there is no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """From a name in TINY, the folder of that checkpoint. Tests must not change it."""
+    return cache(lambda name: TINY[name].write(tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def front(tiny):
+    """From a name in TINY, its front end on the CPU."""
+    return cache(lambda name, dtype="float32": mmproj.load(tiny(name), device="cpu", dtype=dtype))

@@ -1,0 +1,155 @@
+"""Loading from the Hub, against a stand-in for it that serves a folder."""
+
+import hashlib
+import re
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from huggingface_hub import constants
+from huggingface_hub.utils import _http, httpx
+from safetensors.torch import load_file
+
+import mmproj
+from tests.samples import photo
+from tests.tiny import TINY
+
+REPO, FIRST, SECOND = "org/model", "a" * 40, "b" * 40
+PICTURE = photo(50, 70)
+
+
+class Hub:
+    def __init__(self, folder):
+        self.commits, self.main, self.sent, self.requests, self.fault = {FIRST: folder}, FIRST, 0, [], None
+
+    def __call__(self, request):
+        self.requests.append(request)
+        if self.fault == "down":
+            raise httpx.ConnectError("no route")
+        if self.fault == "busy":
+            return httpx.Response(503)
+        if not request.url.path.removeprefix("/api/models").startswith(f"/{REPO}/"):
+            return httpx.Response(401, headers={"X-Error-Code": "RepoNotFound"})
+        revision, file = re.fullmatch(r".*/(?:revision|resolve)/([^/]+)/?(.*)", request.url.path).groups()
+        commit = self.main if revision == "main" else revision
+        if commit not in self.commits:
+            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if not file:
+            files = [{"rfilename": path.name} for path in self.commits[commit].iterdir()]
+            return httpx.Response(200, json={"id": REPO, "sha": commit, "siblings": files})
+        if self.fault == "gated":
+            return httpx.Response(401, headers={"X-Error-Code": "GatedRepo"})
+        return self._file(request, commit, file)
+
+    def _file(self, request, commit, file):
+        data, status = (self.commits[commit] / file).read_bytes(), 200
+        headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest(), "Content-Length": str(len(data))}
+        if request.method == "HEAD":
+            return httpx.Response(200, headers=headers)
+        if "Range" in request.headers and self.fault != "no ranges":
+            first, last = map(int, re.findall(r"\d+", request.headers["Range"]))
+            status, headers, data = 206, {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
+            if self.fault == "cut" and len(data) > 20_000:
+                data = data[:-1]
+        self.sent += len(data) * file.endswith(".safetensors")
+        return httpx.Response(status, headers=headers, content=data)
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    hub = Hub(tiny("llava-odd"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache/hub"))
+    monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "cache/assets"))
+    huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(hub), follow_redirects=True))
+    yield hub
+    huggingface_hub.set_client_factory(_http.default_client_factory)
+
+
+@pytest.fixture
+def loads_right(front):
+    def check(**options):
+        result = mmproj.load(REPO, device="cpu", **options).encode_image(PICTURE).tensor
+        return torch.equal(result, front("llava-odd").encode_image(PICTURE).tensor)
+
+    return check
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "60KB"])
+def test_only_the_front_ends_bytes_are_fetched(hub, tmp_path, loads_right, shard_size):
+    hub.commits[FIRST] = folder = TINY["llava-odd"].write(tmp_path / "repo", max_shard_size=shard_size)
+    assert loads_right()
+    graph = mmproj.build_vision_projection_graph(mmproj.load_config(folder))
+    needed = sum(4 * torch.Size(shape).numel() for shape in graph.hir.weights.values())
+    headers = sum(8 + int.from_bytes(path.read_bytes()[:8], "little") for path in folder.glob("*.safetensors"))
+    assert needed < hub.sent <= needed + headers
+    assert {request.url.path.split("/")[4] for request in hub.requests if "/resolve/" in request.url.path} == {FIRST}
+
+
+def test_a_config_needs_no_weights(hub):
+    assert (mmproj.load_config(REPO).model_type, hub.sent) == ("llava", 0)
+
+
+@pytest.mark.parametrize("fault", [None, "down", "busy"])
+def test_the_next_load_fetches_nothing_and_works_offline(hub, loads_right, fault):
+    assert loads_right()
+    hub.fault, hub.sent = fault, 0
+    assert loads_right() and hub.sent == 0
+    hub.requests.clear()
+    assert loads_right(revision=FIRST) and hub.requests == []
+
+
+@pytest.mark.parametrize("fault", [None, "down"])
+def test_a_whole_file_in_the_hub_cache_is_used_as_it_is(hub, tmp_path, loads_right, fault):
+    for path in hub.commits[FIRST].iterdir():
+        huggingface_hub.hf_hub_download(REPO, path.name)
+    hub.fault, hub.sent = fault, 0
+    assert loads_right() and hub.sent == 0
+    assert not list((tmp_path / "cache/assets").rglob("*.safetensors"))
+
+
+def test_a_broken_download_leaves_nothing_that_is_trusted(hub, tmp_path, loads_right):
+    hub.fault = "cut"
+    with pytest.raises(mmproj.CheckpointError, match="broke off; load again"):
+        mmproj.load(REPO)
+    assert not list(tmp_path.rglob("*.partial"))
+    assert all(load_file(part) for part in tmp_path.rglob("*.safetensors"))
+    hub.fault = None
+    assert loads_right()
+
+
+def test_a_part_that_was_damaged_on_disk_is_fetched_again(hub, tmp_path, loads_right):
+    mmproj.load(REPO)
+    part = next((tmp_path / "cache/assets").rglob("*.safetensors"))
+    part.write_bytes(part.read_bytes()[:-4])
+    assert loads_right()
+
+
+def test_a_new_commit_is_followed_but_never_half(hub, tmp_path, loads_right):
+    assert loads_right()
+    hub.commits[SECOND], hub.main, hub.fault = shutil.copytree(hub.commits[FIRST], tmp_path / "next"), SECOND, "cut"
+    with pytest.raises(mmproj.CheckpointError):
+        mmproj.load(REPO)
+    hub.fault = "down"
+    assert loads_right() and mmproj.open_checkpoint(REPO).files.revision == FIRST
+    hub.fault = None
+    assert loads_right()
+    hub.fault = "down"
+    assert mmproj.open_checkpoint(REPO).files.revision == SECOND
+
+
+@pytest.mark.parametrize(
+    ("fault", "model", "revision", "message"),
+    [
+        ("gated", REPO, None, "is gated: accept its terms at .*, then run `hf auth login`"),
+        ("down", REPO, None, "is not cached, and the Hub is out of reach .* give a folder"),
+        ("no ranges", REPO, None, "did not send bytes .* `hf download org/model model.safetensors`"),
+        (None, "org/typo", None, "neither a folder nor a model on the Hub: check the spelling"),
+        (None, "./no/such/folder", None, "neither a folder nor a model on the Hub"),
+        (None, REPO, "v9", "has no revision 'v9'"),
+    ],
+)
+def test_the_hubs_refusals_are_explained(hub, fault, model, revision, message):
+    hub.fault = fault
+    with pytest.raises(mmproj.CheckpointError, match=message):
+        mmproj.load(model, revision=revision)

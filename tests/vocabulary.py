@@ -1,0 +1,74 @@
+"""Small tokenizers with each family's special tokens, and chat templates in each family's manner."""
+
+import transformers as tf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+_BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
+# Merges across the edges of a layout's text show whether it is tokenised together with its neighbours.
+_MERGES = [
+    ("Ċ", "Ċ"),
+    ("ĊĊ", "Ċ"),
+    ("Ġ", "0"),
+    ("t", "h"),
+    ("th", "e"),
+    ("Ġ", "the"),
+    (":", "Ġ"),
+    ("Ċ", "F"),
+    (".", "Ċ"),
+]
+_ROLES = ["pad", "bos", "eos", "turn", "image", "video", "audio", "boi", "eoi", "boa", "eoa"]
+IDS = {role: len(_BYTES) + len(_MERGES) + number for number, role in enumerate(_ROLES)}
+
+GEMMA4 = {"image": "<|image|>", "video": "<|video|>", "audio": "<|audio|>", "boi": "<|image>", "eoi": "<image|>"}
+GEMMA4 |= {"boa": "<|audio>", "eoa": "<audio|>"}
+GEMMA3 = {"image": "<image_soft_token>", "boi": "<start_of_image>", "eoi": "<end_of_image>"}
+QWEN = {"image": "<|image_pad|>", "video": "<|video_pad|>", "boi": "<|vision_start|>", "eoi": "<|vision_end|>"}
+IDEFICS = {"image": "<image>", "boi": "<fake_token_around_image>", "eoi": "<global-img>", "eos": "<end_of_utterance>"}
+TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+
+
+def _template(bos="", **marks):
+    branches = "".join(f"{{% elif part.type == '{kind}' %}}{mark}" for kind, mark in marks.items())
+    return (
+        bos + "{% for message in messages %}<turn>{{ message.role }}{{ '\\n' }}"
+        "{% if message.content is string %}{{ message.content | trim }}{% else %}{% for part in message.content %}"
+        "{% if part.type == 'text' %}{{ part.text | trim }}" + branches + "{% endif %}{% endfor %}{% endif %}"
+        "{{ eos_token }}{{ '\\n' }}{% endfor %}{% if add_generation_prompt %}<turn>assistant{{ '\\n' }}{% endif %}"
+    )
+
+
+def _tokenizer(spellings, named=None, more=(), adds_bos=False):
+    tokens = {role: f"<{role}_>" for role in _ROLES} | {"turn": "<turn>"} | spellings
+    vocabulary = {token: number for number, token in enumerate([*_BYTES, *map("".join, _MERGES)])}
+    core = Tokenizer(models.BPE(vocabulary, _MERGES))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(False, use_regex=False), decoders.ByteLevel()
+    core.add_special_tokens([*(tokens[role] for role in _ROLES), *more])
+    if adds_bos:
+        core.post_processor = processors.TemplateProcessing(f"{tokens['bos']} $A", None, [(tokens["bos"], IDS["bos"])])
+    extra = {f"{name}_token": tokens[role] for name, role in (named or {}).items()}
+    ends = {f"{role}_token": tokens[role] for role in ("pad", "bos", "eos")}
+    return tf.PreTrainedTokenizerFast(tokenizer_object=core, extra_special_tokens=extra, **ends)
+
+
+def for_processor(name):
+    """A tokenizer and a template."""
+    if name.startswith("Gemma4"):
+        marks = {kind: GEMMA4[kind] for kind in ("image", "video", "audio")}
+        return _tokenizer(GEMMA4, {role: role for role in GEMMA4 if role != "video"}), _template(
+            "{{ bos_token }}", **marks
+        )
+    if name.startswith("Gemma3"):
+        tokenizer = _tokenizer(GEMMA3, {role: role for role in GEMMA3}, adds_bos=True)
+        return tokenizer, _template("{{ bos_token }}", image=GEMMA3["boi"])
+    if name.startswith(("Idefics3", "SmolVLM")):
+        return _tokenizer(IDEFICS, more=TILES), _template(image="<image>", video="<video>")
+    if name.startswith("Llava"):
+        return _tokenizer({"image": "<image>"}, adds_bos=True), _template(image="<image>{{ '\\n' }}")
+    if name.startswith("Qwen2Audio"):
+        tokens = {"audio": "<|AUDIO|>", "boa": "<|audio_bos|>", "eoa": "<|audio_eos|>"}
+        return _tokenizer(tokens), _template(audio="Audio: <|audio_bos|><|AUDIO|><|audio_eos|>{{ '\\n' }}")
+    if name.startswith("Qwen3ASR"):
+        tokens = {"audio": "<|audio_pad|>", "boa": "<|audio_start|>", "eoa": "<|audio_end|>"}
+        named = {"audio": "audio", "audio_bos": "boa", "audio_eos": "eoa"}
+        return _tokenizer(tokens, named), _template(audio="<|audio_start|><|audio_pad|><|audio_end|>")
+    return _tokenizer(QWEN), _template(**{kind: QWEN["boi"] + QWEN[kind] + QWEN["eoi"] for kind in ("image", "video")})
