@@ -1,19 +1,33 @@
 """The front end of a multimodal LM, without the LM: images, audio and video become its embeddings."""
 
 from mmproj.builders import build_audio_projection_graph, build_vision_projection_graph
+from mmproj.cache import Cache
 from mmproj.checkpoint import Checkpoint, open_checkpoint
 from mmproj.config import Config
 from mmproj.counting import count_tokens
 from mmproj.embedding import Embedding
-from mmproj.errors import CheckpointError, ConfigError, GraphError, MediaError, MmprojError, NonFiniteError
-from mmproj.frontend import FrontEnd, load, load_config
+from mmproj.errors import (
+    CheckpointError,
+    ConfigError,
+    GraphError,
+    MediaError,
+    MmprojError,
+    NonFiniteError,
+    PromptError,
+    StoreError,
+)
+from mmproj.frontend import FrontEnd, load, load_config, load_prompter
 from mmproj.hir import ProjectionGraph
 from mmproj.media import Video, load_audio, load_image, load_video
+from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower
 from mmproj.runtime import Plan, bind, transform
 
 __all__ = [
+    "Batch",
+    "Cache",
     "Checkpoint",
     "CheckpointError",
+    "Collator",
     "Config",
     "ConfigError",
     "Embedding",
@@ -24,15 +38,21 @@ __all__ = [
     "NonFiniteError",
     "Plan",
     "ProjectionGraph",
+    "Prompt",
+    "PromptError",
+    "Prompter",
+    "StoreError",
     "Video",
     "bind",
     "build_audio_projection_graph",
     "build_vision_projection_graph",
     "count_tokens",
+    "drop_tower",
     "load",
     "load_audio",
     "load_config",
     "load_image",
+    "load_prompter",
     "load_video",
     "open_checkpoint",
     "transform",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, cast
@@ -22,6 +23,9 @@ class Settings:
     """False if the checkpoint has no file with these settings."""
     options: frozenset[str] = frozenset()
     """The keys that the caller has set."""
+    read: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """The values that have been asked for, defaults included: all that the results can depend on."""
+    prefix: str = ""
 
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -31,6 +35,8 @@ class Settings:
         value = self.values[key] if key in self else default
         if not _same_kind(value, default):
             raise self.refusal(key, f"expected something like {default!r}")
+        if not isinstance(value, dict):
+            self.read[self.prefix + key] = value
         return cast(T, tuple(value) if isinstance(value, list) else value)
 
     def positive(self, key: str, default: T) -> T:
@@ -51,7 +57,9 @@ class Settings:
                 raise self.refusal(key, f"mmproj implements only {value!r}")
 
     def section(self, key: str) -> Settings:
-        return Settings(f"{self._origin_of(key)}, {key}", self.get(key, {}))
+        return Settings(
+            f"{self._origin_of(key)}, {key}", self.get(key, {}), read=self.read, prefix=f"{self.prefix}{key}."
+        )
 
     def updated(self, values: Mapping[str, Any]) -> Settings:
         return replace(self, values={**self.values, **values}, options=self.options | set(values))
@@ -90,13 +98,18 @@ class Config:
     def model_type(self) -> str:
         return self.model.get("model_type", "")
 
+    def settings_read(self) -> dict[str, Any]:
+        """Every setting that has been read so far, as JSON would hold it."""
+        parts = {"": self.model, "image.": self.image, "video.": self.video, "audio.": self.audio}
+        return json.loads(json.dumps({name + k: v for name, part in parts.items() for k, v in part.read.items()}))
+
     @staticmethod
     def of(files: Mapping[str, Mapping[str, Any]]) -> Config:
         """From a checkpoint's parsed JSON files, by name."""
 
         def preprocessing(blocks: tuple[str, ...], *names: str) -> Settings:
             processor = Settings("processor_config.json", files.get("processor_config.json", {}))
-            nested = (processor.section(block) for block in blocks if block in processor)
+            nested = (Settings(f"{processor.origin}, {b}", processor.get(b, {})) for b in blocks if b in processor)
             flat = (Settings(name, files[name]) for name in (*names, "preprocessor_config.json") if name in files)
             return next(nested, None) or next(flat, Settings("preprocessor_config.json", published=False))
 

@@ -1,6 +1,7 @@
 """What encoding an item gives."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -24,6 +25,22 @@ class Embedding:
     """The seconds of a clip or video."""
     deepstack: tuple[Tensor, ...] = ()
     """Further levels, each shaped like `tensor`, that some LMs add after their first layers."""
+
+    fingerprint: str = ""
+    """Of the weights that made it. A prompt takes only embeddings of its own model."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Embedding":
+        """With `change` applied to every level, as in `embedding.map(torch.Tensor.cpu)`."""
+        return replace(self, tensor=change(self.tensor), deepstack=tuple(map(change, self.deepstack)))
+
+    @property
+    def by_piece(self) -> Tensor:
+        """[pieces, tokens, width]. A clip is one piece."""
+        return self.tensor.unflatten(0, (self.grid[0] if self.grid else 1, -1))
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes * (1 + len(self.deepstack))
 
     def __len__(self) -> int:
         return len(self.tensor)

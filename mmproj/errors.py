@@ -17,6 +17,14 @@ class MediaError(MmprojError):
     """An image, recording or video that cannot be read, or that the model cannot take."""
 
 
+class PromptError(MmprojError):
+    """Messages that make no prompt, or a prompt that an engine could not take faithfully."""
+
+
+class StoreError(MmprojError):
+    """A store that is damaged, in use, or made with another model or other settings."""
+
+
 class GraphError(MmprojError):
     """A graph that breaks an op's rule, or a call that does not match its graph."""
 

@@ -1,33 +1,51 @@
-"""A loaded front end: the place where a checkpoint, its graphs, the runtime and media meet."""
+"""A loaded front end: the place where a checkpoint, its graphs, the runtime, media and prompts meet."""
 
+import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Any, overload
 
 import torch
 
 from mmproj import builders, runtime
-from mmproj.checkpoint import open_checkpoint
+from mmproj.cache import Cache
+from mmproj.checkpoint import Checkpoint, open_checkpoint
 from mmproj.config import Config, Modality
+from mmproj.content import digested, weights_fingerprint
 from mmproj.embedding import Embedding
+from mmproj.hir import Module
 from mmproj.media import AudioSource, ImageSource, VideoSource
 from mmproj.media.source import blaming, name_of
 from mmproj.pipeline import Item, Pipeline, check_finite, modules_for
+from mmproj.prompt import Prompter
+from mmproj.prompt.messages import Media
 from mmproj.threads import ahead
 
 Model = str | os.PathLike[str]
 
 
-class FrontEnd:
-    """Turns media into an LM's embeddings. `load` makes one, and threads may share it."""
+class FrontEnd(Prompter):
+    """Turns media into an LM's embeddings, and messages into its prompts. `load` makes one; threads may share it."""
 
-    def __init__(self, config: Config, pipelines: Mapping[Modality, Pipeline]) -> None:
-        self.config, self._pipelines = config, pipelines
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        config: Config,
+        pipelines: Mapping[Modality, Pipeline],
+        fingerprint: str,
+        features: bool,
+        cache: Cache | None,
+    ) -> None:
+        dialect = None if features else builders.family_of(config).dialect
+        super().__init__(checkpoint, config, tuple(pipelines), fingerprint, dialect)
+        self._pipelines, self._cache = pipelines, cache
         target = next(iter(pipelines.values())).plan.target
         self.device: torch.device = target.device
         self.dtype: torch.dtype = target.dtype
-        self.modalities: tuple[Modality, ...] = tuple(pipelines)
+        self.settings: dict[str, Any] = {"dtype": target.precision, "features": features, **config.settings_read()}
+        """All that an embedding depends on, besides its media and the weights."""
 
     @overload
     def encode_image(self, source: ImageSource) -> Embedding: ...
@@ -62,26 +80,51 @@ class FrontEnd:
         builders.encoder_for(self.config, modality)
         return self._pipelines[modality]
 
+    def _encode_media(self, media: Sequence[Media]) -> list[Embedding]:
+        encoded = {}
+        for modality in {each.modality for each in media}:
+            own = [each for each in media if each.modality == modality]
+            names = [f"{each.place} ({name_of(each.source)})" for each in own]
+            encoded[modality] = iter(self._encode(modality, [each.source for each in own], names))
+        return [next(encoded[each.modality]) for each in media]
+
     def _encode(self, modality: Modality, sources: Sequence[object], names: Sequence[str]) -> list[Embedding]:
         pipeline = self.pipeline(modality)
+        keys: dict[int, Hashable] = {}
+        results: dict[int, Embedding] = {}
 
-        def decode(at: int) -> Item:
+        def decode(at: int) -> Item | None:
             with blaming(names[at]):
-                return pipeline.decode(sources[at])
+                source = sources[at]
+                if self._cache is not None:
+                    digest, source = digested(source)
+                    keys[at] = digest, modality, self.fingerprint, json.dumps(self.settings), self.device
+                    if (known := self._cache.get(keys[at])) is not None:
+                        results[at] = known
+                        return None
+                return pipeline.decode(source)
 
-        embeddings = list(pipeline.run((ahead if len(sources) > 1 else map)(decode, range(len(sources)))))
-        for embedding, name in zip(embeddings, names, strict=True):
-            check_finite(embedding, name)
-        return embeddings
+        items = (ahead if len(sources) > 1 else map)(decode, range(len(sources)))
+        fresh = list(pipeline.run(filter(None, items)))
+        for at, embedding in zip([at for at in range(len(sources)) if at not in results], fresh, strict=True):
+            check_finite(embedding, names[at])
+            results[at] = embedding
+            if self._cache is not None:
+                self._cache.put(keys[at], embedding)
+        return [results[at] for at in range(len(sources))]
 
     def __repr__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return f"<FrontEnd {self.config.model_type} for {', '.join(self.modalities)}: {dtype} on {self.device}>"
+        modalities = ", ".join(self.modalities)
+        return f"<FrontEnd {self.config.model_type} for {modalities}: {self.settings['dtype']} on {self.device}>"
 
 
 def load_config(model: Model, revision: str | None = None, **options: Any) -> Config:
     """A model's settings, with any preprocessing options applied. It reads no weights."""
     return builders.with_options(open_checkpoint(model, revision).config, options)
+
+
+def _modules(config: Config, features: bool) -> dict[Modality, list[Module]]:
+    return {name: modules_for(builders.build_graph(config, name).hir, features) for name in builders.modalities(config)}
 
 
 def load(
@@ -92,6 +135,7 @@ def load(
     compile: bool = False,
     revision: str | None = None,
     features: bool = False,
+    cache: Cache | None = None,
     **options: Any,
 ) -> FrontEnd:
     """Load the front end of a model on the Hub or in a folder. Its LM is neither fetched nor read.
@@ -102,8 +146,22 @@ def load(
     checkpoint = open_checkpoint(model, revision)
     config = builders.with_options(checkpoint.config, options)
     geometries = {name: builders.encoder_for(config, name).geometry(config) for name in builders.modalities(config)}
-    modules = {name: modules_for(builders.build_graph(config, name).hir, features) for name in geometries}
+    modules = _modules(config, features)
     flat = [module for each in modules.values() for module in each]
-    plans = iter(runtime.bind_all(flat, checkpoint, device, dtype, compile))
-    pipelines = {name: Pipeline(name, geometries[name], *islice(plans, len(modules[name]))) for name in modules}
-    return FrontEnd(config, pipelines)
+    weights = runtime.checked(flat, checkpoint)
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(weights_fingerprint, config.model_type, weights)
+        plans = iter(runtime.bind_all(flat, weights, device, dtype, compile))
+    pipelines = {
+        name: Pipeline(name, geometries[name], hashing.result(), *islice(plans, len(modules[name]))) for name in modules
+    }
+    return FrontEnd(checkpoint, config, pipelines, hashing.result(), features, cache)
+
+
+def load_prompter(model: Model, revision: str | None = None) -> Prompter:
+    """Load only what makes prompts from stored embeddings. The tower is read once, to know it, and is not kept."""
+    checkpoint = open_checkpoint(model, revision)
+    config, modules = checkpoint.config, _modules(checkpoint.config, features=False)
+    weights = runtime.checked([module for each in modules.values() for module in each], Checkpoint(checkpoint.files))
+    fingerprint = weights_fingerprint(config.model_type, weights)
+    return Prompter(checkpoint, config, tuple(modules), fingerprint, builders.family_of(config).dialect)

@@ -52,7 +52,10 @@ class _Piece(NamedTuple):
 
 
 class Pipeline:
-    def __init__(self, modality: Modality, geometry: Any, plan: Plan, first_pass: Plan | None = None) -> None:
+    def __init__(
+        self, modality: Modality, geometry: Any, fingerprint: str, plan: Plan, first_pass: Plan | None = None
+    ) -> None:
+        self._fingerprint = fingerprint
         self.modality, self.geometry, self.plan, self._first_pass = modality, geometry, plan, first_pass
 
     def decode(self, source: object) -> Item:
@@ -101,7 +104,16 @@ class Pipeline:
             count, (height, width) = len(pieces.sizes), pieces.sizes[0]
             cell = math.isqrt(height * width * count // item.tokens)
             grid = count, height // cell, width // cell
-        return Embedding(tensor, self.modality, grid, pieces.tiles, pieces.times, pieces.duration, tuple(deepstack))
+        return Embedding(
+            tensor,
+            self.modality,
+            grid,
+            pieces.tiles,
+            pieces.times,
+            pieces.duration,
+            tuple(deepstack),
+            self._fingerprint,
+        )
 
 
 def check_finite(embedding: Embedding, name: str) -> None:

@@ -153,3 +153,15 @@ def test_the_hubs_refusals_are_explained(hub, fault, model, revision, message):
     hub.fault = fault
     with pytest.raises(mmproj.CheckpointError, match=message):
         mmproj.load(model, revision=revision)
+
+
+def test_finished_embeddings_fetch_only_the_rows_in_use(hub, front):
+    messages, ours = (
+        [{"role": "user", "content": [{"type": "image", "image": PICTURE}, "aab"]}],
+        mmproj.load(REPO, device="cpu"),
+    )
+    hub.sent, prompt = 0, ours.prepare(messages)
+    assert torch.equal(prompt.embedded().inputs_embeds, front("llava-odd").prepare(messages).embedded().inputs_embeds)
+    assert hub.sent == len(prompt.input_ids.unique()) * 48 * 4
+    hub.fault = "down"
+    assert len(mmproj.load(REPO).prepare(messages).embedded().inputs_embeds) == len(prompt)

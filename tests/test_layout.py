@@ -9,10 +9,11 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "mmproj"
 MAY_IMPORT = {
     "hir": {"errors"},
-    "builders": {"errors", "config", "geometry", "hir"},
+    "builders": {"errors", "config", "dialect", "embedding", "geometry", "hir"},
     "runtime": {"errors", "hir"},
     "checkpoint": {"errors", "config", "files"},
     "media": {"errors", "geometry"},
+    "prompt": {"errors", "checkpoint", "config", "dialect", "embedding"},
 }
 
 

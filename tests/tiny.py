@@ -43,6 +43,8 @@ class Tiny:
         parts = {name: getattr(tf, part)(**settings) for name, (part, settings) in self.parts.items()}
         if self.processor is None:
             parts["feature_extractor"].save_pretrained(folder)
+            if "Voxtral" in self.model:
+                (folder / "tekken.json").write_text(json.dumps(vocabulary.tekken()))
         else:
             tokenizer, template = vocabulary.for_processor(self.processor)
             processor = getattr(tf, self.processor)(**parts, tokenizer=tokenizer, chat_template=template, **self.extras)

@@ -1,5 +1,7 @@
 """Small tokenizers with each family's special tokens, and chat templates in each family's manner."""
 
+import base64
+
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
@@ -72,3 +74,41 @@ def for_processor(name):
         named = {"audio": "audio", "audio_bos": "boa", "audio_eos": "eoa"}
         return _tokenizer(tokens, named), _template(audio="<|audio_start|><|audio_pad|><|audio_end|>")
     return _tokenizer(QWEN), _template(**{kind: QWEN["boi"] + QWEN[kind] + QWEN["eoi"] for kind in ("image", "video")})
+
+
+def tekken():
+    """A small file in Mistral's format, with its control tokens in their published places."""
+    named = {0: "<unk>", 1: "<s>", 2: "</s>", 3: "[INST]", 4: "[/INST]", 11: "<pad>", 17: "[SYSTEM_PROMPT]"}
+    named |= {18: "[/SYSTEM_PROMPT]", 24: "[AUDIO]", 25: "[BEGIN_AUDIO]", 34: "[TRANSCRIBE]"}
+    others = ["[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]", "[TOOL_RESULTS]", "[/TOOL_RESULTS]", "[TOOL_CALLS]"]
+    named |= dict(enumerate(others, 5)) | {13: "[PREFIX]", 14: "[MIDDLE]", 15: "[SUFFIX]", 19: "[TOOL_CONTENT]"}
+    words = [bytes([byte]) for byte in range(256)] + [
+        b"he",
+        b"th",
+        b" t",
+        b"the",
+        b" the",
+        b"\n\n",
+        b"is",
+        b" is",
+        "é".encode(),
+    ]
+    pattern = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    mel = {"num_mel_bins": 128, "hop_length": 160, "window_size": 400}
+    return {
+        "config": {
+            "pattern": pattern,
+            "num_vocab_tokens": len(words),
+            "default_vocab_size": 40 + len(words),
+            "default_num_special_tokens": 40,
+            "version": "v7",
+        },
+        "vocab": [
+            {"rank": rank, "token_bytes": base64.b64encode(word).decode(), "token_str": None}
+            for rank, word in enumerate(words)
+        ],
+        "special_tokens": [
+            {"rank": rank, "token_str": named.get(rank, f"<SPECIAL_{rank}>"), "is_control": True} for rank in range(40)
+        ],
+        "audio": {"sampling_rate": 16_000, "frame_rate": 12.5, "chunk_length_s": 30.0, "audio_encoding_config": mel},
+    }

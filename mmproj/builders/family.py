@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 
 from mmproj.builders.builder import Builder
 from mmproj.config import Config
+from mmproj.dialect import Dialect, Speller
 from mmproj.geometry import Cutter, Sampler, Windows
 from mmproj.hir import Node
 
@@ -29,9 +30,16 @@ class Family:
     image: Encoder[Cutter] | None = None
     video: Encoder[Sampler] | None = None
     audio: Encoder[Windows] | None = None
+    dialect: Callable[[Config, Speller], Dialect] | None = None
+    """None for a tower that has no LM."""
     spellings: tuple[tuple[str, str], ...] = ()
     """Prefixes of the published tensor names, each with another that transformers may write in its place."""
 
 
 def lm_width(config: Config, default: int) -> int:
     return config.model.section("text_config").positive("hidden_size", default)
+
+
+def token_id(config: Config, name: str, default: int) -> int:
+    """Older configs call it an index."""
+    return config.model.get(f"{name}_token_id", config.model.get(f"{name}_token_index", default))

@@ -1,5 +1,7 @@
 """Mel spectrograms as nodes, so that they run on the device."""
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,7 +10,7 @@ from mmproj.builders.layers import ceil_div, rows_of, zero_padded
 from mmproj.config import Settings
 from mmproj.hir import Node, ops
 
-Array = NDArray[np.float64]
+Array = NDArray[np.floating[Any]]
 
 RATE = 16_000
 HOP = 160

@@ -3,11 +3,12 @@
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -38,6 +39,12 @@ class Checkpoint(Mapping[str, Tensor]):
     @cached_property
     def config(self) -> Config:
         return Config.of({name: self.read_json(name) for name in CONFIG_FILES if name in self.files})
+
+    def read_text(self, file: str) -> str:
+        try:
+            return self.files.path(file).read_text("utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise CheckpointError(f"{file} of {self.files.name} cannot be read as UTF-8 text: {error}") from error
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:
@@ -81,6 +88,15 @@ class Checkpoint(Mapping[str, Tensor]):
         except SafetensorError as error:
             raise CheckpointError(f"{name} cannot be read from {self._index[name]}: {error}") from error
         return tensor
+
+    def rows(self, name: str, numbers: Sequence[int]) -> Tensor:
+        """Some rows of a matrix. No others are fetched or read."""
+        wanted = sorted(set(numbers))
+        found = dict(zip(wanted, self.files.rows(self._index[name], name, wanted), strict=True))
+        return torch.cat([found[number] for number in numbers])
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return Checkpoint, (self.files,)
 
     def __contains__(self, name: object) -> bool:
         return name in self._index

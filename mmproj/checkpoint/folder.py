@@ -1,9 +1,10 @@
 """A checkpoint's files on this machine."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
+from torch import Tensor
 
 from mmproj.errors import CheckpointError
 
@@ -13,6 +14,11 @@ def open_tensors(path: Path) -> safe_open:
         return safe_open(path, framework="pt")
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"{path} cannot be read ({error}); delete it and fetch the checkpoint again") from error
+
+
+def read_rows(path: Path, name: str, numbers: Sequence[int]) -> list[Tensor]:
+    table = open_tensors(path).get_slice(name)
+    return [table[number : number + 1] for number in numbers]
 
 
 class Folder:
@@ -30,6 +36,9 @@ class Folder:
 
     def tensor_names(self, file: str) -> list[str]:
         return list(open_tensors(self.path(file)).keys())
+
+    def rows(self, file: str, name: str, numbers: Sequence[int]) -> list[Tensor]:
+        return read_rows(self.path(file), name, numbers)
 
     def locate(self, wanted: Mapping[str, Collection[str]]) -> dict[str, Path]:
         """From the tensors wanted of each file, the local file that holds each tensor."""

@@ -6,7 +6,8 @@ safetensors files of their own in the Hub's folder for libraries' assets.
 
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -14,9 +15,10 @@ from urllib.parse import quote
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff, httpx, tqdm
+from torch import Tensor
 
-from mmproj.checkpoint.folder import open_tensors
-from mmproj.checkpoint.spans import Header, Span, read_header, spans_of
+from mmproj.checkpoint.folder import open_tensors, read_rows
+from mmproj.checkpoint.spans import Header, Span, read_header, span_of_row, spans_of
 from mmproj.errors import CheckpointError
 from mmproj.files import atomically
 
@@ -54,10 +56,27 @@ class HubRepo:
             total = sum(span.stop - span.start for span in spans)
             with self._explained(), tqdm(total=total, desc=self.name, unit="B", unit_scale=True, disable=None) as bar:
                 for span in spans:
-                    found |= dict.fromkeys(span.tensors, self._download(span, bar))
+                    name = f"{quote(span.file, safe='')}.{span.start}-{span.stop}.safetensors"
+                    self._download(span, path := self._assets / self.revision / name, bar.update)
+                    found |= dict.fromkeys(span.tensors, path)
         # Only now: while a new commit is half fetched, an offline load still finds the old one.
         self._remember(self._asked, self.revision)
         return found
+
+    def rows(self, file: str, name: str, numbers: Sequence[int]) -> list[Tensor]:
+        """Each row is fetched once, and kept as a small file of its own."""
+        if whole := self._whole(file):
+            return read_rows(whole, name, numbers)
+        header = self._header(file)
+
+        def row(number: int) -> Tensor:
+            path = self._assets / self.revision / quote(name, safe="") / f"{number}.safetensors"
+            if not path.is_file():
+                self._download(span_of_row(file, header, name, number), path)
+            return open_tensors(path).get_tensor(name).clone()
+
+        with self._explained(), ThreadPoolExecutor(8) as pool:
+            return list(pool.map(row, numbers))
 
     def _pin(self) -> tuple[str, list[str]]:
         """The commit and its files, from the Hub or, where that is away or not needed, as last seen."""
@@ -112,14 +131,12 @@ class HubRepo:
                 out.write(json.dumps(header).encode())
         return dict(json.loads(path.read_bytes()))
 
-    def _download(self, span: Span, bar: tqdm) -> Path:
-        path = self._assets / self.revision / f"{quote(span.file, safe='')}.{span.start}-{span.stop}.safetensors"
+    def _download(self, span: Span, path: Path, progress: Callable[[int], object] = int) -> None:
         with atomically(path) as out:
             out.write(span.preamble())
             for chunk in self._stream(span.file, span.start, span.stop):
                 out.write(chunk)
-                bar.update(len(chunk))
-        return path
+                progress(len(chunk))
 
     def _stream(self, file: str, start: int, stop: int) -> Iterator[bytes]:
         url = hub.hf_hub_url(self.name, file, revision=self.revision)

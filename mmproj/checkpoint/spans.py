@@ -58,3 +58,11 @@ def spans_of(file: str, header: Header, names: Collection[str]) -> list[Span]:
         spans[-1].stop = stop
         spans[-1].tensors[name] = header[name]
     return spans
+
+
+def span_of_row(file: str, header: Header, name: str, number: int) -> Span:
+    (first, last), (rows, *row) = header[name]["data_offsets"], header[name]["shape"]
+    if not 0 <= number < rows:
+        raise CheckpointError(f"{name} has no row {number}")
+    start, stop = (first + (last - first) // rows * edge for edge in (number, number + 1))
+    return Span(file, start, stop, {name: {**header[name], "shape": [1, *row], "data_offsets": [start, stop]}})

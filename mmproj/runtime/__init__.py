@@ -2,5 +2,6 @@
 
 from mmproj.runtime.binding import bind, bind_all, transform
 from mmproj.runtime.plan import Plan, batches
+from mmproj.runtime.weights import checked
 
-__all__ = ["Plan", "batches", "bind", "bind_all", "transform"]
+__all__ = ["Plan", "batches", "bind", "bind_all", "checked", "transform"]

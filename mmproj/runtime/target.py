@@ -24,6 +24,10 @@ class Target:
         return dtype == torch.float32 or (device.type in ("mps", "xpu") and dtype == torch.float16)
 
     @property
+    def precision(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    @property
     def capacity(self) -> int:
         """The bytes that a batch's largest value may take. A single item is never split."""
         return 64 << 20

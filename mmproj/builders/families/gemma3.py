@@ -5,10 +5,12 @@ import math
 import torch
 
 from mmproj.builders.builder import Builder
-from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.patches import Patches, resize_filter
 from mmproj.builders.towers.vit import SPELLINGS, Vit
 from mmproj.config import Config
+from mmproj.dialect import LLAVA_TABLES, Dialect, Handoff, Layout, Slot, Speller
+from mmproj.embedding import Embedding
 from mmproj.geometry import Cut, Cutter, View
 from mmproj.hir import Node, ops
 
@@ -61,4 +63,29 @@ def cutter(config: Config) -> Cutter:
     return cut
 
 
-FAMILY = Family(image=Encoder(vision, cutter, "vision_config", ("do_pan_and_scan", *CROP_OPTIONS)), spellings=SPELLINGS)
+def dialect(config: Config, spell: Speller) -> Dialect:
+    start, end = spell(token_id(config, "boi", 255_999)), spell(token_id(config, "eoi", 256_000))
+
+    def image(embedding: Embedding) -> Layout:
+        crops = math.prod(embedding.tiles)
+        one: Layout = [f"\n\n{start}", len(embedding) // (crops + 1), f"{end}\n\n"]
+        if not crops:
+            return one
+        lead_in: list[str | int] = [
+            "Here is the original image ",
+            *one,
+            " and here are some crops to help you see better",
+        ]
+        return lead_in + [" ", *one] * crops
+
+    handoff = Handoff(
+        LLAVA_TABLES, {"image": "image"}, token_types="token_type_ids", scaled=True, stacked=True, sglang=True
+    )
+    return Dialect({"image": Slot(token_id(config, "image", 262_144), image, marker=start)}, handoff)
+
+
+FAMILY = Family(
+    image=Encoder(vision, cutter, "vision_config", ("do_pan_and_scan", *CROP_OPTIONS)),
+    dialect=dialect,
+    spellings=SPELLINGS,
+)

@@ -7,11 +7,13 @@ from functools import partial
 import torch
 
 from mmproj.builders.builder import Builder, Weights
-from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, attend, clipped_linear, linear, rms_norm, rope_theta, split_heads
 from mmproj.builders.patches import Patches, resize_filter
 from mmproj.builders.towers.conformer import Conformer
 from mmproj.config import Config, Settings
+from mmproj.dialect import Dialect, Handoff, Layout, Slot, Speller, clock
+from mmproj.embedding import Embedding
 from mmproj.geometry import Cut, Cutter, Sampler, View
 from mmproj.hir import Node, ops
 
@@ -107,8 +109,42 @@ def sampler(config: Config) -> Sampler:
     return Sampler(pick, lambda frame, count: fit(frame))
 
 
+def dialect(config: Config, spell: Speller) -> Dialect:
+    def token(name: str, default: int) -> int:
+        return token_id(config, name, default)
+
+    start, end = spell(token("boi", 255_999)), spell(token("eoi", 258_882))
+
+    def audio(clip: Embedding) -> Layout:
+        return [spell(token("boa", 256_000)), len(clip), spell(token("eoa", 258_883))]
+
+    def video(film: Embedding) -> Layout:
+        parts: list[str | int] = []
+        for time in film.times:
+            parts += [" ", f"{clock(time)} {start}", len(film) // len(film.times), end]
+        return parts[1:]
+
+    slots = {
+        "image": Slot(token("image", 258_880), lambda image: [start, len(image), end]),
+        "video": Slot(token("video", 258_884), video, marker="<|video|>"),
+        "audio": Slot(token("audio", 258_881), audio),
+    }
+    text = config.model.section("text_config")
+    per_layer = text.get("hidden_size_per_layer_input", 256) if config.model_type == "gemma4" else 0
+    # transformers takes no audio embeddings. Its image input does as well, since the token types tell them apart.
+    handoff = Handoff(
+        ("model.language_model.embed_tokens",),
+        channels={"image": "image", "video": "video", "audio": "image"},
+        token_types="mm_token_type_ids",
+        scaled=True,
+        per_layer=(per_layer, text.get("pad_token_id", 0)) if per_layer else None,
+    )
+    return Dialect(slots, handoff)
+
+
 FAMILY = Family(
     image=Encoder(vision, cutter, "vision_config", ("max_soft_tokens",)),
     video=Encoder(partial(vision, video=True), sampler, "vision_config", ("max_soft_tokens", "num_frames")),
     audio=Encoder(audio, lambda config: Conformer(config).windows(), "audio_config"),
+    dialect=dialect,
 )

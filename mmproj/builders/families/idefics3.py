@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 
 import numpy as np
 import torch
 
 from mmproj.builders.builder import Builder
-from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import linear
 from mmproj.builders.patches import Patches, resize_filter
 from mmproj.builders.towers.vit import Vit
 from mmproj.config import Config, Settings
+from mmproj.dialect import Dialect, Handoff, Layout, Slot, Speller, clock
+from mmproj.embedding import Embedding
 from mmproj.geometry import Cut, Cutter, Sampler, View
 from mmproj.hir import Node, ops
 
@@ -116,5 +119,47 @@ def sampler(config: Config) -> Sampler:
     return Sampler(pick, view)
 
 
-IDEFICS3 = Family(image=Encoder(vision, cutter, "vision_config", ("do_image_splitting", "size")))
+def dialect(config: Config, spell: Speller) -> Dialect:
+    edge, whole = "<fake_token_around_image>", "<fake_token_around_image><global-img>"
+
+    def image(embedding: Embedding) -> Layout:
+        rows, columns = embedding.tiles
+        tile, parts = len(embedding) // (rows * columns + 1), list[str | int]()
+        for row in range(1, rows + 1):
+            parts += [part for column in range(1, columns + 1) for part in (f"{edge}<row_{row}_col_{column}>", tile)]
+            parts.append("\n\n" if row == rows else "\n")
+        return [*parts, whole, tile, edge]
+
+    def video(film: Embedding) -> Layout:
+        count, length = _in_words(len(film.times)), timedelta(seconds=int(film.duration))
+        parts: list[str | int] = [
+            f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
+        ]
+        for time in film.times:
+            parts += [f"\nFrame from {clock(time)}:{whole}", len(film) // len(film.times), edge]
+        return [*parts, "\n\n"]
+
+    token = token_id(config, "image", 128_257)
+    slots = {"image": Slot(token, image), "video": Slot(token, video, marker="<video>", as_text=True)}
+    channels = {"image": "image", "video": "image"}
+    handoff = Handoff(("model.text_model.embed_tokens",), channels, stacked=True, vllm="prompt_embeds")
+    return Dialect(slots, handoff, rebuilds_gpt2=config.model_type == "idefics3")
+
+
+_SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
+_SMALL += " seventeen eighteen nineteen"
+_TENS = "- - twenty thirty forty fifty sixty seventy eighty ninety"
+
+
+def _in_words(number: int) -> str:
+    if number < 20:
+        return _SMALL.split()[number]
+    if number < 100:
+        return _TENS.split()[number // 10] + (f"-{_in_words(number % 10)}" if number % 10 else "")
+    unit, name = (100, "hundred") if number < 1000 else (1000, "thousand")
+    count, rest = divmod(number, unit)
+    return f"{_in_words(count)} {name}" + (f"{' and' if rest < 100 else ','} {_in_words(rest)}" if rest else "")
+
+
+IDEFICS3 = Family(image=Encoder(vision, cutter, "vision_config", ("do_image_splitting", "size")), dialect=dialect)
 SMOLVLM = replace(IDEFICS3, video=Encoder(partial(vision, video=True), sampler, "vision_config", ("fps", "num_frames")))

@@ -1,11 +1,12 @@
 """LLaVA 1.5: a late block of CLIP on a centre crop, through a two-layer projector."""
 
 from mmproj.builders.builder import Builder
-from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, layer_norm, mlp, rows_of, zero_padded
 from mmproj.builders.patches import CLIP_MEAN, CLIP_STD, Patches, resize_filter
 from mmproj.builders.towers.vit import SPELLINGS, Vit
 from mmproj.config import Config
+from mmproj.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
 from mmproj.geometry import Cut, Cutter, View
 from mmproj.hir import Node, ops
 
@@ -52,4 +53,10 @@ def cutter(config: Config) -> Cutter:
     return cut
 
 
-FAMILY = Family(image=Encoder(vision, cutter, "vision_config"), spellings=SPELLINGS)
+def dialect(config: Config, spell: Speller) -> Dialect:
+    return Dialect(
+        {"image": Slot(token_id(config, "image", 32_000))}, Handoff(LLAVA_TABLES, {"image": "image"}, vllm="media")
+    )
+
+
+FAMILY = Family(image=Encoder(vision, cutter, "vision_config"), dialect=dialect, spellings=SPELLINGS)

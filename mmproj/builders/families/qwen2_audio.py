@@ -1,11 +1,12 @@
 """Qwen2-Audio: Whisper's encoder with the padding masked, so the padding is never computed. Pairs are averaged."""
 
 from mmproj.builders.builder import Builder
-from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import ceil_div, layer_norm, linear
 from mmproj.builders.mel import HOP, RATE, centred_log_mel
 from mmproj.builders.towers.speech import Speech
 from mmproj.config import Config
+from mmproj.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
 from mmproj.geometry import Windows
 from mmproj.hir import Node, ops
 
@@ -27,7 +28,13 @@ def audio(config: Config, g: Builder) -> Node:
     return linear(x, g.weights("multi_modal_projector.linear"), lm_width(config, 4096))
 
 
+def dialect(config: Config, spell: Speller) -> Dialect:
+    slot = Slot(token_id(config, "audio", 151_646), delimiters=("<|audio_bos|>", "<|audio_eos|>"))
+    return Dialect({"audio": slot}, Handoff(LLAVA_TABLES, vllm="media"))
+
+
 FAMILY = Family(
     audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window), "audio_config"),
+    dialect=dialect,
     spellings=(("", "model."),),
 )

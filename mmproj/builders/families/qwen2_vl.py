@@ -9,6 +9,7 @@ from mmproj.builders.layers import activation, gelu, layer_norm, linear, mlp, rm
 from mmproj.builders.patches import CLIP_MEAN, CLIP_STD
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit
 from mmproj.config import Config
+from mmproj.dialect import Dialect, Speller
 from mmproj.geometry import Sampler
 from mmproj.hir import Node
 
@@ -67,10 +68,17 @@ def sampler(config: Config) -> Sampler:
     return Sampler(pick, lambda frame, count: fit(frame, frame.size, 1), tower.group)
 
 
+def dialect(config: Config, spell: Speller) -> Dialect:
+    tower = _tower(config, video=False)
+    timed = config.model_type == "qwen2_5_vl"
+    return tower.dialect(config, spell, per_second=tower.settings.positive("tokens_per_second", 4.0) if timed else None)
+
+
 def _family(vision: Callable[..., Node]) -> Family:
     return Family(
         image=Encoder(vision, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS),
         video=Encoder(partial(vision, video=True), sampler, "vision_config", VIDEO_OPTIONS),
+        dialect=dialect,
         spellings=(("", "model."),),
     )
 

@@ -17,14 +17,18 @@ from mmproj.builders.layers import (
 from mmproj.builders.mel import CONTEXT, HOP, RATE, centred_log_mel
 from mmproj.builders.towers.speech import Speech
 from mmproj.config import Config, Settings
+from mmproj.dialect import Dialect, Handoff, Slot, Speller
 from mmproj.geometry import Windows
 from mmproj.hir import Node, ops
 
 
-def _settings(config: Config) -> Settings:
+def _model(config: Config) -> Settings:
     """The original repositories keep everything under thinker_config."""
-    model = config.model.section("thinker_config") if "thinker_config" in config.model else config.model
-    return model.section("audio_config")
+    return config.model.section("thinker_config") if "thinker_config" in config.model else config.model
+
+
+def _settings(config: Config) -> Settings:
+    return _model(config).section("audio_config")
 
 
 def _chunking(config: Config) -> tuple[int, int]:
@@ -75,4 +79,10 @@ def windows(config: Config) -> Windows:
     return Windows(RATE, block * chunk * HOP, CONTEXT, CONTEXT)
 
 
-FAMILY = Family(audio=Encoder(audio, windows, section=None))
+def dialect(config: Config, spell: Speller) -> Dialect:
+    slot = Slot(_model(config).get("audio_token_id", 151_676), delimiters=("<|audio_start|>", "<|audio_end|>"))
+    tables = "model.language_model.embed_tokens", "thinker.model.embed_tokens"
+    return Dialect({"audio": slot}, Handoff(tables, vllm="prompt_embeds"))
+
+
+FAMILY = Family(audio=Encoder(audio, windows, section=None), dialect=dialect)

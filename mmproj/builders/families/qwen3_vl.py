@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,6 +14,8 @@ from mmproj.builders.layers import activation, gelu, layer_norm, mlp
 from mmproj.builders.patches import CLIP_MEAN, CLIP_STD, HALF, Patches
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit
 from mmproj.config import Config
+from mmproj.dialect import Dialect, Layout, Slot, Speller, piece_times
+from mmproj.embedding import Embedding
 from mmproj.geometry import Sampler, View
 from mmproj.hir import Node, ops
 
@@ -79,12 +82,25 @@ def sampler(config: Config) -> Sampler:
     return Sampler(pick, view, tower.group)
 
 
-def _family(deepstack: bool) -> Family:
+def dialect(config: Config, spell: Speller, first_id: int) -> Dialect:
+    tower = _tower(config, video=False)
+    plain = tower.dialect(config, spell, first_id, by_piece=True)
+    token, (start, end) = plain.slots["video"].token, plain.slots["video"].delimiters
+
+    def video(film: Embedding) -> Layout:
+        times = piece_times(film, tower.group)
+        return [part for time in times for part in (f"<{time:.1f} seconds>{start}", len(film) // len(times), end)]
+
+    return replace(plain, slots={**plain.slots, "video": Slot(token, video, marker=start + spell(token) + end)})
+
+
+def _family(deepstack: bool, first_id: int) -> Family:
     still = partial(vision, deepstack=deepstack)
     return Family(
         image=Encoder(still, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS),
         video=Encoder(partial(still, video=True), sampler, "vision_config", VIDEO_OPTIONS),
+        dialect=partial(dialect, first_id=first_id),
     )
 
 
-QWEN3, QWEN3_5 = _family(deepstack=True), _family(deepstack=False)
+QWEN3, QWEN3_5 = _family(deepstack=True, first_id=151_652), _family(deepstack=False, first_id=248_053)

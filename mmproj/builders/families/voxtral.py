@@ -1,11 +1,12 @@
 """Voxtral: Whisper's encoder on padded windows that share one mel, with four steps stacked into a token."""
 
 from mmproj.builders.builder import Builder
-from mmproj.builders.family import Encoder, Family, lm_width
+from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, layer_norm, mlp
 from mmproj.builders.mel import CONTEXT, HOP, RATE, centred_log_mel
 from mmproj.builders.towers.speech import Speech
 from mmproj.config import Config
+from mmproj.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
 from mmproj.geometry import Windows
 from mmproj.hir import Node, ops
 
@@ -28,7 +29,37 @@ def audio(config: Config, g: Builder) -> Node:
     return mlp(x.reshape(-1, tower.hidden), w["linear_1"], w["linear_2"], width, width, act, bias=False)
 
 
+# Mistral publishes no template: its own library builds prompts in code, and joins neighbouring turns of one role.
+TEMPLATE = r"""
+{{- raise_exception("this model's prompts take no tools") if tools else "<s>" }}
+{%- set last = namespace(text=false) %}
+{%- set ends = {
+    "system": ["[SYSTEM_PROMPT]", "[/SYSTEM_PROMPT]"], "user": ["[INST]", "[/INST]"], "assistant": ["", "</s>"]
+} %}
+{%- for message in messages %}
+    {{- raise_exception("this model's prompts take no tools") if message.role not in ends or message.tool_calls }}
+    {%- set joins = message.role != "system" %}
+    {%- if not (joins and loop.previtem and loop.previtem.role == message.role) %}
+        {{- ends[message.role][0] }}{% set last.text = false %}
+    {%- endif %}
+    {%- for part in ([{"type": "text", "text": message.content}] if message.content is string else message.content) %}
+        {%- if part.type != "text" %}[AUDIO]{% set last.text = false %}
+        {%- elif part.text %}
+            {{- "\n\n" if last.text }}{{ part.text.rstrip(" ") if message.role == "assistant" else part.text }}
+            {%- set last.text = true %}
+        {%- endif %}
+    {%- endfor %}
+    {%- if not (joins and loop.nextitem and loop.nextitem.role == message.role) %}{{ ends[message.role][1] }}{% endif %}
+{%- endfor %}""".strip()
+
+
+def dialect(config: Config, spell: Speller) -> Dialect:
+    slot = Slot(token_id(config, "audio", 24), lambda clip: ["[BEGIN_AUDIO]", len(clip)])
+    return Dialect({"audio": slot}, Handoff(LLAVA_TABLES, vllm="prompt_embeds"), template=TEMPLATE)
+
+
 FAMILY = Family(
     audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window, CONTEXT, CONTEXT), "audio_config"),
+    dialect=dialect,
     spellings=(("", "model."),),
 )

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from mmproj.builders.builder import Builder, Weights
+from mmproj.builders.family import token_id
 from mmproj.builders.layers import attend, linear, rope_theta, split_heads
 from mmproj.builders.patches import Colour, Patches, resize_filter
 from mmproj.config import Config
+from mmproj.dialect import Dialect, Grids, Handoff, Slot, Speller
 from mmproj.errors import MediaError
 from mmproj.geometry import Cut, Cutter, View
 from mmproj.hir import Node, ops
@@ -68,6 +71,18 @@ class QwenVit:
     def cutter(self) -> Cutter:
         fit = self.fitter(56**2, 1280 * 28**2)
         return lambda picture: Cut((fit(picture, picture.size, 1),))
+
+    def dialect(self, config: Config, spell: Speller, first_id: int = 151_652, **positions: Any) -> Dialect:
+        """`first_id` is the default for the token that starts an item. The others follow it."""
+        ends = spell(token_id(config, "vision_start", first_id)), spell(token_id(config, "vision_end", first_id + 1))
+        slots = {
+            "image": Slot(token_id(config, "image", first_id + 3), delimiters=ends),
+            "video": Slot(token_id(config, "video", first_id + 4), delimiters=ends),
+        }
+        tables = "model.language_model.embed_tokens", "model.embed_tokens"
+        channels, grids = {"image": "image", "video": "video"}, Grids(self.merge, self.group, **positions)
+        sglang = config.model_type == "qwen2_5_vl"
+        return Dialect(slots, Handoff(tables, channels, "mm_token_type_ids", grids=grids, vllm="media", sglang=sglang))
 
     def frame_count(self, default_rate: float | None) -> Callable[[int, float], float] | None:
         """How many frames to sample from a video, or None for all of them."""

@@ -1,0 +1,106 @@
+"""transformers' whole pipeline, from messages to a model's inputs, and conversations to feed it."""
+
+import base64
+import io
+
+import soundfile
+import torch
+import transformers as tf
+from PIL import Image
+from transformers.video_utils import VideoMetadata
+
+from tests.samples import numbered_frames, photo, voice
+from tests.tiny import TINY
+
+WITH_LM = [name for name in TINY if name != "whisper" and name != "gemma3"]  # gemma3-odd is the same, and smaller
+
+
+def part(modality, number=0):
+    media = {
+        "image": lambda: photo(60 + 70 * number, 200, ["astronaut", "coffee"][number % 2]),
+        "video": lambda: (numbered_frames(9 + 4 * number, 64, 96), 2.5 - number * 2.375),
+        "audio": lambda: (voice(9000 + 12_000 * number, number), 16_000),
+    }
+    return {"type": modality, modality: media[modality]()}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def conversations(name):
+    """One of several turns, items and modalities, and a short one."""
+    modalities = TINY[name].modalities
+    if name == "smolvlm":  # its processor takes images or video, never both
+        first, second, short = [part("image")], [part("image", 1)], [part("image", 1)]
+    else:
+        first, second = [part(each) for each in modalities], [part(each, 1) for each in reversed(modalities)]
+        short = [part(modalities[0], 1)]
+    if name == "qwen3_asr":  # its processor takes one clip
+        second = []
+    long = [
+        {"role": "user", "content": [text("Look at these.\n"), *first, text("\nWhat is the café there?")]},
+        {"role": "assistant", "content": [text("It is the first.")]},
+        {"role": "user", "content": [*second, text("And these:")]},
+    ]
+    return long, [{"role": "user", "content": [*short, text("Is it?")]}]
+
+
+class Stock:
+    def __init__(self, folder, model_class=tf.AutoModelForImageTextToText, **options):
+        self.processor, self.options = tf.AutoProcessor.from_pretrained(folder), options
+        self.model = model_class.from_pretrained(folder, dtype=torch.float32).eval()
+
+    def inputs(self, batch, padding_side="left", add_generation_prompt=True):
+        if self.model.config.model_type == "voxtral":
+            return self._mistral(batch, padding_side, add_generation_prompt)
+        texts = [
+            self.processor.apply_chat_template(each, add_generation_prompt=add_generation_prompt) for each in batch
+        ]
+        images, videos, clips = (_media(batch, kind) for kind in ("image", "video", "audio"))
+        media = {}
+        if any(images):
+            media["images"] = [
+                [Image.open(i) if isinstance(i, str) else Image.fromarray(i) for i in row] for row in images
+            ]
+        if films := [film for row in videos for film in row]:
+            metadata = [VideoMetadata(len(frames), rate, duration=len(frames) / rate) for frames, rate in films]
+            media |= {"videos": [frames for frames, _ in films], "video_metadata": metadata}
+            media |= {"do_sample_frames": True} if self.model.config.model_type == "smolvlm" else {}
+        if any(clips):
+            media["audio"] = [samples for row in clips for samples, _ in row]
+        starts = bool(self.processor.tokenizer.bos_token) and texts[0].startswith(self.processor.tokenizer.bos_token)
+        how = {"padding": True, "padding_side": padding_side, "add_special_tokens": not starts, "return_tensors": "pt"}
+        inputs = self.processor(text=texts, **media, **how, **self.options)
+        return {key: value for key, value in inputs.items() if isinstance(value, torch.Tensor)}
+
+    def _mistral(self, batch, padding_side, add_generation_prompt):
+        def spelled(part):
+            if part["type"] != "audio":
+                return part
+            soundfile.write(file := io.BytesIO(), *part["audio"], "FLOAT", format="WAV")
+            return {"type": "audio", "base64": base64.b64encode(file.getvalue()).decode()}
+
+        def content(message):
+            return (
+                message["content"][0]["text"]
+                if message["role"] == "assistant"
+                else list(map(spelled, message["content"]))
+            )
+
+        self.processor.tokenizer.padding_side = padding_side
+        return dict(
+            self.processor.apply_chat_template(
+                [[{**m, "content": content(m)} for m in each] for each in batch],
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+            )
+        )
+
+
+def _media(batch, kind):
+    return [
+        [part[kind] for m in each if isinstance(m["content"], list) for part in m["content"] if part["type"] == kind]
+        for each in batch
+    ]

@@ -1,0 +1,195 @@
+"""Prompts handed to transformers' LMs, against the stock pipeline."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+import transformers as tf
+from num2words import num2words
+from PIL import Image
+
+import mmproj
+from mmproj.builders.families.idefics3 import _in_words
+from tests.samples import error, photo
+from tests.stock import WITH_LM, Stock, conversations, part, text
+from tests.tiny import TINY
+
+every_family = pytest.mark.parametrize("name", WITH_LM)
+GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "suppress_tokens": list(range(265, 512))}
+
+
+@pytest.fixture(scope="module")
+def stock(tiny):
+    return cache(lambda name: Stock(tiny(name), getattr(tf, TINY[name].model)))
+
+
+@pytest.fixture(scope="module")
+def lm(stock):
+    return cache(lambda name: mmproj.drop_tower(copy.deepcopy(stock(name).model)))
+
+
+@torch.no_grad()
+def logits(model, inputs):
+    return model(**inputs).logits[inputs["attention_mask"].bool()]
+
+
+def alone(stock, messages):
+    return logits(stock.model, stock.inputs([messages]))
+
+
+@every_family
+def test_ids_logits_and_greedy_tokens_equal_the_stock_pipelines(front, stock, lm, name):
+    for messages in conversations(name):
+        prompt, theirs = front(name).prepare(messages), stock(name).inputs([messages])
+        assert prompt.input_ids.tolist() == theirs["input_ids"][0].tolist()
+        assert error(logits(lm(name), prompt.for_transformers(lm(name))), alone(stock(name), messages)) < 1e-4
+        answer = lm(name).generate(**prompt.for_transformers(lm(name)), **GREEDY)[:, len(prompt) :]
+        assert answer.tolist() == stock(name).model.generate(**theirs, **GREEDY)[:, len(prompt) :].tolist()
+
+
+@every_family
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_batch_equals_the_stock_pipelines(front, stock, lm, name, side):
+    """Each row is held against the stock pipeline's for it alone: padded clips change some of its own towers."""
+    batch = [*conversations(name), [{"role": "user", "content": [text("No media.")]}]]
+    ours = mmproj.Batch([front(name).prepare(messages) for messages in batch], side)
+    inputs = ours.for_transformers(lm(name))
+    assert inputs["attention_mask"][-1, -1] == (side == "left")
+    texts = [stock(name).inputs([messages]) for messages in batch[:2]] + [
+        {"input_ids": ours.prompts[2].input_ids[None]}
+    ]
+    with torch.no_grad():
+        wanted = torch.cat([stock(name).model(**each).logits[0] for each in texts])
+    assert error(logits(lm(name), inputs), wanted) < 1e-4
+    if side == "left":
+        answers = lm(name).generate(**ours.for_transformers(lm(name)), **GREEDY)[:, -6:]
+        assert answers.tolist() == [stock(name).model.generate(**each, **GREEDY)[0, -6:].tolist() for each in texts]
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_unified", "smolvlm", "qwen2_audio"])
+def test_beam_search_equals_the_stock_pipelines(front, stock, lm, name):
+    messages = conversations(name)[1]
+    ours = lm(name).generate(**front(name).prepare(messages).for_transformers(lm(name)), num_beams=2, **GREEDY)
+    assert ours.tolist() == stock(name).model.generate(**stock(name).inputs([messages]), num_beams=2, **GREEDY).tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [
+        ("qwen2_vl", ["image_grid_thw", "video_grid_thw"]),
+        ("qwen2_5_vl", ["second_per_grid_ts"]),
+        ("qwen3_vl", ["image_grid_thw", "video_grid_thw"]),
+        ("gemma3-odd", ["token_type_ids"]),
+        ("gemma4_unified", ["mm_token_type_ids"]),
+        ("gemma4-large", ["mm_token_type_ids"]),
+    ],
+)
+def test_without_positions_or_token_types_the_comparison_fails(front, stock, lm, name, dropped):
+    messages = conversations(name)[0]
+    inputs = front(name).prepare(messages).for_transformers(lm(name))
+    lacking = {key: value for key, value in inputs.items() if key not in dropped}
+    assert len(lacking) == len(inputs) - len(dropped)
+    assert error(logits(lm(name), lacking), alone(stock(name), messages)) > 1e-3
+
+
+def test_smolvlm_video(front, stock, lm):
+    messages = [{"role": "user", "content": [text("Watch."), part("video", 1), text("What moves?")]}]
+    prompt = front("smolvlm").prepare(messages)
+    wanted = stock("smolvlm").processor.chat_template
+    rendered = stock("smolvlm").processor.apply_chat_template
+    stock("smolvlm").processor.apply_chat_template = lambda *args, **how: rendered(*args, chat_template=wanted, **how)
+    assert prompt.input_ids.tolist() == stock("smolvlm").inputs([messages])["input_ids"][0].tolist()
+    assert (
+        error(logits(lm("smolvlm"), prompt.for_transformers(lm("smolvlm"))), alone(stock("smolvlm"), messages)) < 1e-4
+    )
+    assert [_in_words(count) for count in range(1, 2300)] == [num2words(count) for count in range(1, 2300)]
+
+
+def test_pan_and_scan(tiny, lm):
+    options = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 40}
+    messages, theirs = conversations("gemma3-odd")[0], Stock(tiny("gemma3-odd"), **options)
+    prompt = mmproj.load(tiny("gemma3-odd"), device="cpu", **options).prepare(messages)
+    assert [len(item.runs) for item in prompt.items] == [4, 3]
+    assert error(logits(lm("gemma3-odd"), prompt.for_transformers(lm("gemma3-odd"))), alone(theirs, messages)) < 1e-4
+
+
+@every_family
+def test_embedded_is_what_the_stock_pipeline_feeds_its_lm(front, stock, name):
+    messages, seen, model = conversations(name)[0], {}, stock(name).model
+    prompt = front(name).prepare(messages)
+    if name.startswith("qwen3_vl"):
+        with pytest.raises(mmproj.PromptError, match="cannot carry this model's deepstack"):
+            prompt.embedded()
+        return
+    inner = getattr(model.model, "language_model", None) or model.model.text_model
+    with inner.register_forward_pre_hook(lambda _, args, given: seen.update(given), with_kwargs=True):
+        alone(stock(name), messages)
+    ours = prompt.embedded()
+    assert error(ours.inputs_embeds, seen["inputs_embeds"][0]) < 1e-4
+    positions = torch.arange(len(prompt)) if seen.get("position_ids") is None else seen["position_ids"].squeeze(-2)
+    assert ours.position_ids.tolist() == positions.tolist()
+    assert (ours.per_layer_inputs is None) == (name != "gemma4")
+    assert name != "gemma4" or torch.equal(ours.per_layer_inputs, seen["per_layer_inputs"][0])
+    if "gemma" in name or "vl" in name.removeprefix("smolvl"):
+        theirs = stock(name).inputs([messages])
+        assert ours.token_types.tolist() == theirs.get("mm_token_type_ids", theirs.get("token_type_ids"))[0].tolist()
+
+
+@pytest.mark.parametrize("name", ["idefics3", "llava-odd", "gemma4", "gemma3-odd", "qwen3_vl", "qwen2_audio"])
+def test_a_training_step_from_stored_embeddings(tiny, front, stock, lm, name):
+    batch = [[*messages, {"role": "assistant", "content": [text("Yes, the one.")]}] for messages in conversations(name)]
+    theirs = stock(name).inputs(batch, "right", add_generation_prompt=False)
+    placeholders = torch.tensor([getattr(lm(name).config, f"{kind}_token_id") for kind in TINY[name].modalities])
+    theirs["labels"] = theirs["input_ids"].masked_fill(
+        torch.isin(theirs["input_ids"], placeholders) | (theirs["attention_mask"] == 0), -100
+    )
+
+    def stored(part):
+        return part if part["type"] == "text" else front(name).encode(part["type"], part[part["type"]])
+
+    rows = [{"messages": [{**m, "content": list(map(stored, m["content"]))} for m in messages]} for messages in batch]
+    ours = mmproj.load_prompter(tiny(name)).collator()(rows).for_transformers(lm(name))
+    assert torch.equal(ours["labels"], theirs["labels"])
+    losses = [model(**inputs).loss for model, inputs in ((lm(name), ours), (stock(name).model, theirs))]
+    names = [key for key, _ in lm(name).named_parameters()]
+    gradients = (
+        torch.autograd.grad(loss, [model.get_parameter(key) for key in names], materialize_grads=True)
+        for loss, model in zip(losses, (lm(name), stock(name).model), strict=True)
+    )
+    assert error(*(loss.detach() for loss in losses)) < 1e-5
+    assert error(*(torch.cat([each.flatten() for each in side]) for side in gradients)) < 1e-4
+
+
+def test_a_prompt_for_another_model_is_refused(front, lm):
+    with pytest.raises(mmproj.PromptError, match="a llava model, and not for this idefics3 model"):
+        front("llava-odd").prepare(conversations("llava-odd")[1]).for_transformers(lm("idefics3"))
+
+
+@pytest.mark.hub
+def test_smolvlm_answers_as_the_stock_pipeline_does(tmp_path):
+    model, size = "HuggingFaceTB/SmolVLM-256M-Instruct", {"longest_edge": 1024}
+    ours, theirs = mmproj.load(model, device="cpu", dtype="float32", size=size), Stock(model, size=size)
+    lm = mmproj.drop_tower(copy.deepcopy(theirs.model))
+    cat, coffee = ({"type": "image", "image": str(tmp_path / f"{name}.jpg")} for name in ("cat", "coffee"))
+    Image.fromarray(photo(220, 451, "chelsea")).save(cat["image"])
+    Image.fromarray(photo(290, 600, "coffee")).save(coffee["image"])
+
+    def answer(messages):
+        prompt, inputs = ours.prepare(messages), theirs.inputs([messages])
+        assert prompt.input_ids.tolist() == inputs["input_ids"][0].tolist()
+        tokens = lm.generate(**prompt.for_transformers(lm), max_new_tokens=20, do_sample=False)
+        assert tokens.tolist() == theirs.model.generate(**inputs, max_new_tokens=20, do_sample=False).tolist()
+        return theirs.processor.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
+
+    first = [{"role": "user", "content": [cat, text("What animal is this?")]}]
+    said = answer(first)
+    assert "cat" in said.lower()
+    answer([{"role": "user", "content": [cat, coffee, text("Describe:\n\n1. the first,  2. the second.")]}])
+    answer(
+        [
+            *first,
+            {"role": "assistant", "content": [text(said.strip())]},
+            {"role": "user", "content": [text("Its eyes?")]},
+        ]
+    )
