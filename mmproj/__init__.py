@@ -1,6 +1,7 @@
 """The front end of a multimodal LM, without the LM: images, audio and video become its embeddings."""
 
 from mmproj.builders import build_audio_projection_graph, build_vision_projection_graph
+from mmproj.bulk import embed, estimate
 from mmproj.cache import Cache
 from mmproj.checkpoint import Checkpoint, open_checkpoint
 from mmproj.config import Config
@@ -21,6 +22,7 @@ from mmproj.hir import ProjectionGraph
 from mmproj.media import Video, load_audio, load_image, load_video
 from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower
 from mmproj.runtime import Plan, bind, transform
+from mmproj.store import Store, open_store
 
 __all__ = [
     "Batch",
@@ -41,6 +43,7 @@ __all__ = [
     "Prompt",
     "PromptError",
     "Prompter",
+    "Store",
     "StoreError",
     "Video",
     "bind",
@@ -48,6 +51,8 @@ __all__ = [
     "build_vision_projection_graph",
     "count_tokens",
     "drop_tower",
+    "embed",
+    "estimate",
     "load",
     "load_audio",
     "load_config",
@@ -55,5 +60,6 @@ __all__ = [
     "load_prompter",
     "load_video",
     "open_checkpoint",
+    "open_store",
     "transform",
 ]

@@ -19,6 +19,7 @@ def count_tokens(
     video: VideoSource | None = None,
     size: tuple[int, int] | None = None,
     seconds: float | None = None,
+    features: bool = False,
 ) -> int:
     """The tokens of one item: a source, a picture of `size` (height, width), or a clip of `seconds`."""
     given = {"image": image, "audio": audio, "video": video, "size": size, "seconds": seconds}
@@ -26,14 +27,15 @@ def count_tokens(
         raise TypeError(f"count_tokens takes exactly one of {', '.join(given)}")
     ((kind, value),) = named
     modality, sizes_of = _KINDS[kind]
-    hir, geometry = _layout(config, modality)
+    hir, geometry = _layout(config, modality, features)
     with blaming(f"{kind}={value!r}" if kind in ("size", "seconds") else name_of(value)):
         return sum(hir.tokens([size]) * repeats for size, repeats in Counter(sizes_of(value, geometry)).items())
 
 
 @lru_cache(maxsize=16)
-def _layout(config: Config, modality: Modality) -> tuple[Module, Any]:
-    return builders.build_graph(config, modality).hir, builders.encoder_for(config, modality).geometry(config)
+def _layout(config: Config, modality: Modality, features: bool) -> tuple[Module, Any]:
+    hir = builders.build_graph(config, modality).hir.select(["features" if features else "embeddings"])
+    return hir, builders.encoder_for(config, modality).geometry(config)
 
 
 _KINDS: dict[str, tuple[Modality, Any]] = {

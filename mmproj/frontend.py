@@ -143,6 +143,7 @@ def load(
     With `features`, embeddings are the tower's own, from before the projector. Other keywords are the family's
     preprocessing options.
     """
+    runtime.target_for(device, dtype)  # a typing error shows before any download
     checkpoint = open_checkpoint(model, revision)
     config = builders.with_options(checkpoint.config, options)
     geometries = {name: builders.encoder_for(config, name).geometry(config) for name in builders.modalities(config)}

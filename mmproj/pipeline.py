@@ -27,9 +27,18 @@ def modules_for(hir: Module, features: bool) -> list[Module]:
     return [supply(hir, "peak").hir.select(wanted), hir.select(["peak"])]
 
 
+class Item(NamedTuple):
+    """A decoded item."""
+
+    pieces: Pieces
+    tokens: int
+    share: float
+    """How much of a batch it takes."""
+
+
 @dataclass
-class Item:
-    """A decoded item, and its outputs as far as they are filled."""
+class _Result:
+    """An item's outputs, as far as they are filled."""
 
     pieces: Pieces
     tokens: int
@@ -45,7 +54,7 @@ class Item:
 
 
 class _Piece(NamedTuple):
-    item: Item
+    result: _Result
     size: Size
     media: Tensor
     peak: Tensor | None = None
@@ -63,20 +72,21 @@ class Pipeline:
         pieces: Pieces = _CUTTERS[self.modality](source, self.geometry)
         if not (tokens := sum(self.plan.measure(size).tokens for size in pieces.sizes)):
             raise MediaError(f"too short for this model: {pieces.duration * 1000:.0f} ms give no token")
-        return Item(pieces, tokens)
+        footprint = sum(self.plan.measure(size).footprint for size in pieces.sizes)
+        return Item(pieces, tokens, footprint / self.plan.target.capacity)
 
-    def run(self, items: Iterable[Item]) -> Iterator[Embedding]:
+    def run(self, items: Iterable[Item], most_tokens: float = math.inf) -> Iterator[Embedding]:
         """The items' embeddings, in order. Nothing here waits for the device."""
-        pieces = (piece for item in items for piece in self._pieces_of(item))
-        for batch in self._batches(self.plan, pieces):
+        pieces = (piece for item in items for piece in self._pieces_of(_Result(item.pieces, item.tokens)))
+        for batch in self._batches(self.plan, pieces, most_tokens):
             outputs = self._run(self.plan, batch)
             counts = [self.plan.measure(piece.size).tokens for piece in batch]
             for piece, *parts in zip(batch, *(output.split(counts) for output in outputs), strict=True):
-                piece.item.fill(parts)
-                if piece.item.filled == piece.item.tokens:
-                    yield self._embedding(piece.item)
+                piece.result.fill(parts)
+                if piece.result.filled == piece.result.tokens:
+                    yield self._embedding(piece.result)
 
-    def _pieces_of(self, item: Item) -> Iterator[_Piece]:
+    def _pieces_of(self, item: _Result) -> Iterator[_Piece]:
         def read(peak: Tensor | None = None) -> Iterator[_Piece]:
             pairs = zip(item.pieces.sizes, item.pieces.read(), strict=True)
             # The last few samples of a long clip may be too few for a token.
@@ -88,8 +98,12 @@ class Pipeline:
         return read(torch.cat(peaks).amax())
 
     @staticmethod
-    def _batches(plan: Plan, pieces: Iterable[_Piece]) -> Iterator[list[_Piece]]:
-        return batches(pieces, lambda piece: plan.measure(piece.size).footprint, plan.target.capacity)
+    def _batches(plan: Plan, pieces: Iterable[_Piece], most_tokens: float = math.inf) -> Iterator[list[_Piece]]:
+        def share(piece: _Piece) -> float:
+            measure = plan.measure(piece.size)
+            return max(measure.footprint / plan.target.capacity, measure.tokens / most_tokens)
+
+        return batches(pieces, share, 1)
 
     @staticmethod
     def _run(plan: Plan, batch: list[_Piece]) -> list[Tensor]:
@@ -98,7 +112,7 @@ class Pipeline:
         supplied = {"peak": torch.stack(peaks)} if peaks else {}
         return list(plan.outputs(media, [piece.size for piece in batch], **supplied).values())
 
-    def _embedding(self, item: Item) -> Embedding:
+    def _embedding(self, item: _Result) -> Embedding:
         pieces, (tensor, *deepstack), grid = item.pieces, item.outputs, None
         if self.modality != "audio":
             count, (height, width) = len(pieces.sizes), pieces.sizes[0]

@@ -1,17 +1,25 @@
-"""transformers' own embeddings, to check ours against. Nothing else in mmproj imports this module."""
+"""transformers' own embeddings, to check ours against. Only `mmproj check` imports this module."""
 
 import inspect
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import transformers
+from PIL import Image
 from torch import Tensor
 
 from mmproj.config import Modality
+from mmproj.embedding import Embedding
 from mmproj.errors import CheckpointError
+from mmproj.frontend import FrontEnd, load
+from mmproj.media import load_audio, load_image
+from mmproj.media.kinds import choose_kind
+from mmproj.media.pixels import rgb
+from mmproj.media.source import blaming
+from mmproj.media.video import open_video
 
 _PROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
 
@@ -124,6 +132,46 @@ class _Processors(dict[Modality, Any]):
         loader = getattr(transformers, _PROCESSORS[modality])
         self[modality] = loader.from_pretrained(self._model, revision=self._revision, trust_remote_code=False, **own)
         return self[modality]
+
+
+class Verdict(NamedTuple):
+    file: str
+    error: float
+    bound: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.bound
+
+
+def compare(model: str, files: Sequence[str], device: str, dtype: str, **options: Any) -> Iterator[Verdict]:
+    """Both sides get the same decoded pixels, samples or sampled frames, and do all the rest themselves."""
+    front, exact = load(model, device=device, dtype=dtype, **options), Reference.load(model, **options)
+    rounded = (
+        None
+        if dtype == "float32"
+        else Reference.load(model, front.dtype if dtype != "int8" else torch.bfloat16, **options)
+    )
+    for file in files:
+        with blaming(file):
+            modality = choose_kind(file, front.modalities)
+        ours = front.encode(modality, file)
+        media, settings = _decoded(front, ours, file)
+        wanted = torch.cat(exact.encode(modality, media, **settings))
+        bound = 1e-3 if torch.__version__ >= "2.12" else 5e-3
+        if rounded is not None:
+            bound = 1.25 * relative_error(torch.cat(rounded.encode(modality, media, **settings)), wanted)
+        yield Verdict(file, relative_error(torch.cat([ours.tensor, *ours.deepstack]), wanted), bound)
+
+
+def _decoded(front: FrontEnd, ours: Embedding, file: str) -> tuple[Any, dict[str, Any]]:
+    if ours.modality == "image":
+        return Image.fromarray(load_image(file)), {}
+    if ours.modality == "audio":
+        return load_audio(file, front.pipeline("audio").geometry.rate), {}
+    with open_video(file) as footage:
+        frames = footage.read([footage.times.index(time) for time in ours.times])
+        return np.stack([rgb(frame) for frame in frames]), {"do_sample_frames": False}
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:

@@ -25,7 +25,7 @@ class Folder:
     revision: str | None = None
 
     def __init__(self, root: Path) -> None:
-        self.name, self._root = str(root), root
+        self.name, self._root = str(root), root.absolute()
 
     def __contains__(self, file: str) -> bool:
         # A dangling link, as a half-copied Hub cache has them, is a broken file and not an absent one.

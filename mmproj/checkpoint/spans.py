@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmproj.errors import CheckpointError
+from mmproj.files import safetensors_preamble
 
 Header = dict[str, dict[str, Any]]
 """Each tensor's dtype, shape and data_offsets. Here the offsets count from the start of the file."""
@@ -41,9 +42,7 @@ class Span:
     tensors: Header
 
     def preamble(self) -> bytes:
-        header = json.dumps(_shifted(self.tensors, -self.start)).encode()
-        header += b" " * (-len(header) % 8)  # aligns the data
-        return len(header).to_bytes(8, "little") + header
+        return safetensors_preamble(_shifted(self.tensors, -self.start))
 
 
 def spans_of(file: str, header: Header, names: Collection[str]) -> list[Span]:

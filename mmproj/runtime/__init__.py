@@ -1,7 +1,7 @@
 """From a graph and its weights to a callable. It knows no model family."""
 
-from mmproj.runtime.binding import bind, bind_all, transform
+from mmproj.runtime.binding import bind, bind_all, target_for, transform
 from mmproj.runtime.plan import Plan, batches
 from mmproj.runtime.weights import checked
 
-__all__ = ["Plan", "batches", "bind", "bind_all", "checked", "transform"]
+__all__ = ["Plan", "batches", "bind", "bind_all", "checked", "target_for", "transform"]

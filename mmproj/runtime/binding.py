@@ -34,20 +34,23 @@ def _device(device: Device) -> torch.device:
         raise ConfigError(f"device {device!r} cannot be used ({cause}); pass device='auto' or 'cpu'") from error
 
 
-def _dtype(dtype: DType) -> torch.dtype | None:
-    """None for "auto"."""
-    if dtype != "auto" and dtype not in (*DTYPES, *DTYPES.values()):
+def target_for(device: Device, dtype: DType, stored: DType = "float32", compile: bool = False) -> Target:
+    """With "auto", the dtype is the stored one where the device computes it natively, and float32 otherwise."""
+    place, name = _device(device), str(dtype).removeprefix("torch.")
+    kind = _TARGETS.get(place.type, Target)
+    if name == "auto":
+        native = DTYPES.get(str(stored).removeprefix("torch."), torch.float32)
+        return kind(place, native if kind.computes(place, native) else torch.float32, compile)
+    if name not in DTYPES:
         raise ConfigError(f"dtype {dtype!r} is not supported; choose from auto, {', '.join(DTYPES)}")
-    return DTYPES.get(dtype) if isinstance(dtype, str) else dtype
+    return kind(place, DTYPES[name], compile)
 
 
 def transform(
     graph: ProjectionGraph, device: Device = "auto", dtype: DType = "float32", stop_after: str | None = None
 ) -> Rewritten:
     """The graph as a device would run it, or as it stands after a phase, with the map from old nodes to new."""
-    place = _device(device)
-    target = _TARGETS.get(place.type, Target)(place, _dtype(dtype) or torch.float32)
-    return run_phases(graph.hir, target.phases(), stop_after)
+    return run_phases(graph.hir, target_for(device, dtype).phases(), stop_after)
 
 
 def bind(
@@ -77,12 +80,9 @@ def bind_all(
     stop_after: str | None = None,
 ) -> list[Plan]:
     """Bind several modules at once. Nodes are interned, so what they have in common is held once."""
-    place, working = _device(device), _dtype(dtype)
-    kind, tensors = _TARGETS.get(place.type, Target), checked(modules, weights)
-    if working is None:
-        stored = max(tensors.values(), key=Tensor.numel).dtype if tensors else torch.float32
-        working = stored if stored in DTYPES.values() and kind.computes(place, stored) else torch.float32
-    target = kind(place, working, compile)
+    tensors = checked(modules, weights)
+    stored = max(tensors.values(), key=Tensor.numel).dtype if tensors else torch.float32
+    target = target_for(device, dtype, stored, compile)
 
     def read(weight: Node) -> Tensor:
         return tensors[weight.args[0]].to("cpu", weight.dtype)
@@ -93,7 +93,7 @@ def bind_all(
         if slot.on_host or value.is_mkldnn:
             return value
         # A copy, since the caller's tensors, or the file that they are mapped from, may change later.
-        return value.to(place, memory_format=torch.contiguous_format, copy=True)
+        return value.to(target.device, memory_format=torch.contiguous_format, copy=True)
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         return [Plan(run_phases(hir, target.phases(), stop_after).hir, target, initialize) for hir in modules]

@@ -26,10 +26,10 @@ class Measure(NamedTuple):
     """The bytes of its largest value."""
 
 
-def batches(items: Iterable[T], footprint: Callable[[T], int], capacity: int) -> Iterator[list[T]]:
+def batches(items: Iterable[T], footprint: Callable[[T], float], capacity: float) -> Iterator[list[T]]:
     """Consecutive items, as many at a time as fit the capacity, and at least one."""
     batch: list[T] = []
-    used = 0
+    used = 0.0
     for item in items:
         need = footprint(item)
         if batch and used + need > capacity:

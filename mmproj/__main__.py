@@ -1,0 +1,5 @@
+import sys
+
+from mmproj.cli import main
+
+sys.exit(main())

@@ -1,0 +1,76 @@
+"""The command line."""
+
+import pytest
+
+import mmproj
+from mmproj import cli, reference
+from tests.datasets import picture, write_pictures
+from tests.samples import encoded_video, numbered_frames, saved, voice
+from tests.test_audio import written
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*args):
+        return cli.main(list(map(str, args))), *capsys.readouterr()
+
+    return run
+
+
+def test_embed_tells_success_from_partial_success_from_failure(run, tiny, tmp_path):
+    write_pictures(folder := tmp_path / "in", 3)
+    command = "embed", tiny("idefics3"), folder, "--out", tmp_path / "out", "-o", "do_image_splitting=False"
+    status, said, complaints = run(*command)
+    assert (status, complaints) == (0, "") and said.startswith(
+        "3 encoded (507 tokens), 0 duplicate, 0 unchanged, 0 failed"
+    )
+    (folder / "bad.png").write_bytes(b"")
+    status, said, complaints = run(*command)
+    assert (status, complaints) == (
+        3,
+        f"failed: {folder / 'bad.png'}: empty file\n",
+    ) and "3 unchanged, 1 failed" in said
+    assert run(*command[:2], folder / "bad.png", *command[3:])[0] == 1
+    status, said, complaints = run(*command[:-2])
+    assert (
+        (status, said) == (1, "") and complaints.count("\n") == 1 and "do_image_splitting is False there" in complaints
+    )
+
+
+def test_a_dry_run_writes_nothing(run, tiny, tmp_path):
+    write_pictures(tmp_path / "in", 4)
+    status, said, _ = run(
+        "embed", tiny("llava"), tmp_path / "in", "--out", tmp_path / "a/b", "--dry-run", "--dtype", "bfloat16"
+    )
+    assert status == 0 and said.startswith("4 items, 2,304 tokens, 221kB of disk") and not (tmp_path / "a").exists()
+
+
+def test_the_bar_knows_its_end(front, tmp_path, capsys):
+    write_pictures(tmp_path / "in", 30)
+    mmproj.embed(front("llava"), tmp_path / "in", tmp_path / "out", progress=True)
+    assert "30/30 [" in capsys.readouterr().err
+
+
+def test_verify(run, front, tmp_path):
+    mmproj.embed(front("llava-odd"), [(0, picture(0)), (1, b"")], tmp_path)
+    status, said, _ = run("verify", tmp_path)
+    assert status == 0 and all(fact in said for fact in ("1 image", "25 tokens", "failed: 1: empty file", "all whole"))
+    (shard := next(tmp_path.glob("shards/*"))).write_bytes(b"")
+    status, said, _ = run("verify", tmp_path)
+    assert status == 1 and f"shard {shard.name} is damaged" in said
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("gemma4", "float32"), ("qwen3_vl", "bfloat16"), ("smolvlm", "float32")])
+def test_check_passes_what_is_right_and_fails_what_is_not(run, tiny, front, tmp_path, monkeypatch, name, dtype):
+    media = {
+        "image": saved(picture(0), "JPEG"),
+        "audio": written(voice(9000), 22_050),
+        "video": encoded_video(numbered_frames(25)),
+    }
+    files = [tmp_path / modality for modality in front(name).modalities]
+    for file in files:
+        file.write_bytes(media[file.name])
+    status, said, _ = run("check", tiny(name), *files, "--dtype", dtype, "--device", "cpu")
+    assert (status, said.count("ok   error")) == (0, len(files))
+    monkeypatch.setattr(reference, "load_image", lambda file: mmproj.load_image(file)[::-1])
+    assert run("check", tiny(name), files[0])[0] == 1
