@@ -46,6 +46,8 @@ class FrontEnd(Prompter):
         self.dtype: torch.dtype = target.dtype
         self.settings: dict[str, Any] = {"dtype": target.precision, "features": features, **config.settings_read()}
         """All that an embedding depends on, besides its media and the weights."""
+        if target.int8:
+            self.settings["products"] = "int8"
 
     @overload
     def encode_image(self, source: ImageSource) -> Embedding: ...

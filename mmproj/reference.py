@@ -73,13 +73,14 @@ class Reference:
             return [self._audio(media)]
         inputs = self.processors[modality]([media], return_tensors="pt", **settings)
         if modality == "video" and hasattr(self.model, "get_video_features"):
-            output = self._call(self.model.get_video_features, inputs)
+            output = self.call(self.model.get_video_features, inputs)
         else:
-            output = self._call(self.model.get_image_features, inputs)
+            output = self.call(self.model.get_image_features, inputs)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return [torch.cat(list(level)).flatten(0, -2) for level in levels]
 
-    def _call(self, function: Any, inputs: Mapping[str, Any]) -> Any:
+    def call(self, function: Any, inputs: Mapping[str, Any]) -> Any:
+        """Give a method of the model those of a processor's outputs that it takes."""
         taken = {name: value for name, value in inputs.items() if name in inspect.signature(function).parameters}
         return function(**{name: self._placed(value) for name, value in taken.items()}, return_dict=True)
 
@@ -104,7 +105,7 @@ class Reference:
             inputs = {"input_features": mel.input_features, "input_features_mask": mel.attention_mask}
         else:
             inputs = extract(samples, truncation=False, max_length=None)
-        output = self._call(self.model.get_audio_features, inputs)
+        output = self.call(self.model.get_audio_features, inputs)
         mask = getattr(output, "attention_mask", None)
         return output.pooler_output if mask is None else output.pooler_output[mask]
 

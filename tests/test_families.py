@@ -162,7 +162,7 @@ def tower_output(reference, picture):
     """The last hidden state of transformers' tower, for one picture."""
     inputs = reference.processors["image"]([picture], return_tensors="pt")
     with torch.no_grad():
-        return reference._call(reference.model.get_image_features, inputs), inputs
+        return reference.call(reference.model.get_image_features, inputs), inputs
 
 
 @pytest.mark.parametrize("name", ["gemma3-odd", "smolvlm", "gemma4-large", "gemma4_unified"])

@@ -9,6 +9,7 @@ from mmproj import GraphError
 from mmproj.hir import Module, ops
 from mmproj.hir.node import OPS, evaluate
 from mmproj.runtime import cpu, cuda
+from mmproj.runtime.cpu import int8, kernels, onednn
 from tests.samples import error
 
 SIZES = ops.sizes(1)
@@ -74,12 +75,19 @@ EXAMPLES |= {
     "power": lambda a, b: ops.power(rows(a), a + b),
 }
 ONEDNN = {
-    "pack": lambda a, b: cpu.pack(weight(a, b)),
-    "fused_linear": lambda a, b: cpu.fused_linear(rows(2, a), cpu.pack(weight(b, a)), None, "silu"),
-    "linear_add": lambda a, b: cpu.linear_add(rows(a), cpu.pack(weight(b, a)), weight(b), rows(b)),
-    "attention_by_head": lambda a, b: cpu.attention_by_head(*(rows(a, b, times=90),) * 3, LENGTHS * 90, 0.5),
+    "scalar_clamp": lambda a, b: kernels.scalar_clamp(rows(a, b), weight(), weight() + 1),
+    "lean_rms_norm": lambda a, b: kernels.lean_rms_norm(rows(a, b), 1e-6, weight(b)),
+    "channel_scales": lambda a, b: int8.channel_scales(weight(a, b)),
+    "quantise": lambda a, b: int8.quantise(weight(a, b), weight(a)),
+    "int8_linear": lambda a, b: int8.int8_linear(
+        rows(2, 4 * a), weight(4, 4), kernels.pack(int8.quantise(weight(b, 4 * a), weight(b))), weight(b), None
+    ),
+    "pack": lambda a, b: kernels.pack(weight(a, b)),
+    "fused_linear": lambda a, b: kernels.fused_linear(rows(2, a), kernels.pack(weight(b, a)), None, "silu"),
+    "linear_add": lambda a, b: kernels.linear_add(rows(a), kernels.pack(weight(b, a)), weight(b), rows(b)),
+    "attention_by_head": lambda a, b: kernels.attention_by_head(*(rows(a, b, times=90),) * 3, LENGTHS * 90, 0.5),
 }
-needs_onednn = pytest.mark.skipif(not cpu.has_onednn(), reason="there is no oneDNN")
+needs_onednn = pytest.mark.skipif(not onednn.available(), reason="there is no oneDNN")
 
 
 def run(node, lengths, change=lambda tensor: tensor):
@@ -148,7 +156,9 @@ def test_the_cpus_attention_is_right_at_any_size_of_scores(dtype, spread):
     q, k, v = torch.randn(3, 2200, 2, 24, generator=torch.Generator().manual_seed(0))
     q, k, v, segments = (q * spread).to(dtype), (k + 5).to(dtype), v.to(dtype), torch.tensor([1700, 1, 0, 499])
     exact = ops.attention.run(q.double(), k.double(), v.double(), segments, 0.2)
-    assert error(cpu.attention_by_head.run(q, k, v, segments, 0.2), exact) < (1e-4 if dtype == torch.float32 else 2e-2)
+    assert error(kernels.attention_by_head.run(q, k, v, segments, 0.2), exact) < (
+        1e-4 if dtype == torch.float32 else 2e-2
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import mmproj
 from mmproj import builders
 from mmproj.hir import Source, ops
 from mmproj.hir.node import evaluate
-from mmproj.runtime import cpu
+from mmproj.runtime.cpu import onednn
 from mmproj.runtime.weights import checked
 from tests.inputs import graph_inputs
 from tests.samples import error, photo, voice
@@ -69,7 +69,7 @@ def test_pinned_sizes_give_the_same_result(tiny):
 def test_a_cpu_without_onednn_is_right(whisper, monkeypatch):
     clip = torch.from_numpy(voice(9000))
     tuned = mmproj.bind(*whisper, "cpu")(clip, [9000])
-    monkeypatch.setattr(cpu, "has_onednn", lambda: False)
+    monkeypatch.setattr(onednn, "available", lambda: False)
     plain = mmproj.bind(*whisper, "cpu")
     assert "kernels" not in plain.target.phases()
     assert error(plain(clip, [9000]), tuned) < 1e-4
@@ -81,7 +81,7 @@ def test_a_cpu_without_onednn_is_right(whisper, monkeypatch):
 )
 def test_auto_is_the_stored_dtype_where_it_is_native(whisper, monkeypatch, stored, native, chosen):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
-    monkeypatch.setattr(cpu, "has_onednn", lambda: False)
+    monkeypatch.setattr(onednn, "available", lambda: False)
     weights = {name: tensor.to(getattr(torch, stored)) for name, tensor in whisper[1].items()}
     assert mmproj.bind(whisper[0], weights, "cpu").target.dtype == getattr(torch, chosen)
 

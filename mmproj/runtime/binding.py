@@ -41,8 +41,14 @@ def target_for(device: Device, dtype: DType, stored: DType = "float32", compile:
     if name == "auto":
         native = DTYPES.get(str(stored).removeprefix("torch."), torch.float32)
         return kind(place, native if kind.computes(place, native) else torch.float32, compile)
+    if name == "int8":
+        if not kind.computes(place, torch.int8):
+            raise ConfigError(f"dtype 'int8' needs a CPU with AVX-512 VNNI, which {place} is not; use dtype='auto'")
+        return kind(
+            place, torch.bfloat16 if kind.computes(place, torch.bfloat16) else torch.float32, compile, int8=True
+        )
     if name not in DTYPES:
-        raise ConfigError(f"dtype {dtype!r} is not supported; choose from auto, {', '.join(DTYPES)}")
+        raise ConfigError(f"dtype {dtype!r} is not supported; choose from auto, {', '.join(DTYPES)}, int8")
     return kind(place, DTYPES[name], compile)
 
 

@@ -46,7 +46,7 @@ def _is_ampere_or_later(device: torch.device) -> bool:
 class Cuda(Target):
     @staticmethod
     def computes(device: torch.device, dtype: torch.dtype) -> bool:
-        return dtype != torch.bfloat16 or _is_ampere_or_later(device)
+        return _is_ampere_or_later(device) if dtype == torch.bfloat16 else dtype.is_floating_point
 
     @property
     def capacity(self) -> int:

@@ -17,6 +17,8 @@ class Target:
     device: torch.device
     dtype: torch.dtype
     compile: bool = False
+    int8: bool = False
+    """Large matrix products are 8-bit, and all else is in `dtype`."""
 
     @staticmethod
     def computes(device: torch.device, dtype: torch.dtype) -> bool:

@@ -1,0 +1,45 @@
+"""python -m benchmarks [SECTION...]: prints Markdown tables."""
+
+import argparse
+import os
+import tempfile
+from pathlib import Path
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import torch
+import transformers
+
+from benchmarks import encoding, fidelity, interfaces, scale
+from benchmarks.peers import PEERS
+
+SECTIONS = {
+    "encoding": encoding.run,
+    "preprocessing": interfaces.preprocessing,
+    "startup": interfaces.startup,
+    "ways-in": interfaces.ways_in,
+    "bulk": interfaces.bulk,
+    "scale": scale.run,
+    "fidelity": fidelity.run,
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; by default all")
+parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
+parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], choices=["float32", "bfloat16"])
+parser.add_argument("--peers", nargs="+", choices=PEERS, help="for every row of encoding")
+parser.add_argument("--only", default="", metavar="REGEX", help="the rows of encoding, by model and input")
+parser.add_argument("--offline", action="store_true", help="random weights for every model")
+parser.add_argument("--quick", action="store_true", help="encoding and bulk alone, in bfloat16, offline")
+parser.add_argument("--speech", nargs="+", metavar="FILE", help="recordings of speech, for fidelity")
+parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "mmproj-benchmark"), help="needs 10 GB")
+args = parser.parse_args()
+if args.quick:
+    args.sections, args.dtypes, args.offline = ["encoding", "bulk"], ["bfloat16"], True
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"{len(os.sched_getaffinity(0))} CPU cores"
+print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}")
+for section in args.sections or SECTIONS:
+    SECTIONS[section](args)

@@ -1,0 +1,68 @@
+"""Models at their real sizes: published weights where they are small and open, and random ones elsewhere."""
+
+import json
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from tests.manifests import MANIFESTS, shapes
+
+REAL = {"SmolVLM-256M-Instruct", "SmolVLM2-256M-Video-Instruct", "whisper-tiny", "whisper-base", "whisper-small"}
+
+_QWEN2, _QWEN3 = (
+    ("Qwen2VLImageProcessor", "Qwen2VLVideoProcessor", None),
+    ("Qwen2VLImageProcessor", "Qwen3VLVideoProcessor", None),
+)
+_WHISPER = None, None, "WhisperFeatureExtractor"
+_PROCESSORS = {
+    "gemma4_unified": (
+        "Gemma4UnifiedImageProcessor",
+        "Gemma4UnifiedVideoProcessor",
+        "Gemma4UnifiedAudioFeatureExtractor",
+    ),
+    "gemma4": ("Gemma4ImageProcessor", "Gemma4VideoProcessor", "Gemma4AudioFeatureExtractor"),
+    "gemma3": ("Gemma3ImageProcessor", None, None),
+    "idefics3": ("Idefics3ImageProcessor", None, None),
+    "smolvlm": ("SmolVLMImageProcessor", "SmolVLMVideoProcessor", None),
+    "llava": ("CLIPImageProcessor", None, None),
+    "qwen3_asr": (None, None, "Qwen3ASRFeatureExtractor"),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl"], _QWEN2),
+    **dict.fromkeys(["qwen3_vl", "qwen3_5"], _QWEN3),
+    **dict.fromkeys(["whisper", "qwen2_audio", "voxtral"], _WHISPER),
+}
+
+
+def checkpoint(name, scratch: Path, offline=False):
+    manifest, folder = MANIFESTS[name], scratch / name
+    if name in REAL and not offline:
+        return manifest["model"]
+    if not (folder / "config.json").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = shapes(manifest) | shapes({"tensors": manifest.get("unused", {})})
+        save_file({key: _random(key, shape) for key, shape in tensors.items()}, folder / "model.safetensors")
+        (folder / "processor_config.json").write_text(json.dumps(_processors(manifest)))
+        (folder / "config.json").write_text(json.dumps(manifest["config"] | {"dtype": "bfloat16"}))
+    return str(folder)
+
+
+def _random(name, shape):
+    """Scaled as trained weights are, so that values and attention scores stay in their usual range."""
+    noise = torch.randn(shape, generator=torch.Generator().manual_seed(sum(name.encode())))
+    if name.endswith(("_min", "_max")):
+        return torch.tensor(12.0 if name.endswith("_max") else -12.0, dtype=torch.bfloat16)
+    if len(shape) < 2:
+        gain = 0.4 if name.endswith(("q_norm.weight", "k_norm.weight")) else not name.endswith("bias")
+        return (0.02 * noise + gain).bfloat16()
+    return (noise * 0.7 * noise[0].numel() ** -0.5).bfloat16()
+
+
+def _processors(manifest):
+    given = {"video": manifest["preprocessing"].get("image", {})} | manifest["preprocessing"]
+    blocks = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
+    classes = _PROCESSORS[manifest["config"]["model_type"]]
+    return {
+        block: given.get(modality, {}) | {f"{block}_type": kind}
+        for (modality, block), kind in zip(blocks.items(), classes, strict=True)
+        if kind
+    }

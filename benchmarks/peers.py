@@ -1,0 +1,156 @@
+"""Each contender as a function from files to embeddings, in the best form that we know for it."""
+
+import os
+import sys
+from functools import partial
+
+import soundfile
+import soxr
+import torch
+from torch.utils.data import DataLoader
+from transformers.video_utils import load_video
+
+import mmproj
+from mmproj.reference import Reference
+
+_TOWERS = ("vision_model", "vision_tower", "visual", "audio_tower", "encoder", "embed_vision")
+
+
+def read_audio(path):
+    """What transformers' loader does through librosa, without librosa's overhead."""
+    samples, rate = soundfile.read(path, dtype="float32", always_2d=True)
+    return soxr.resample(sum(samples.T) / samples.shape[1], rate, 16_000)
+
+
+def decoded(reference, modality, path):
+    """The media and the processor's settings. A processor reads an image's path with torchvision, its fastest way."""
+    if modality != "video":
+        return read_audio(path) if modality == "audio" else path, {}
+    processor = reference.processors["video"]
+    samples = processor.do_sample_frames or reference.model.config.model_type == "smolvlm"
+    pick = (lambda metadata, **_: processor.sample_frames(metadata)) if samples else None
+    frames, metadata = load_video(path, backend="pyav", sample_indices_fn=pick)
+    return frames, {"video_metadata": [metadata], "do_sample_frames": False}
+
+
+def _loop(reference, modality, files, **more):
+    items = (decoded(reference, modality, path) for path in files)
+    return [reference.encode(modality, media, **settings, **more)[0] for media, settings in items]
+
+
+def transformers_eager(case, dtype, device):
+    reference = Reference.load(case.model, getattr(torch, dtype), **case.options)
+    reference.model.to(device)
+    return partial(_loop, reference, case.modality)
+
+
+def transformers_compiled(case, dtype, device):
+    run = transformers_eager(case, dtype, device)
+    for tower in filter(None, (getattr(run.args[0].model, name, None) for name in _TOWERS)):
+        tower.compile(options={"freezing": True})
+    return run
+
+
+def transformers_on_device(case, dtype, device):
+    """Its processors resize on the GPU."""
+    return partial(transformers_eager(case, dtype, device), device=device) if case.modality != "audio" else None
+
+
+def transformers_workers(case, dtype, device):
+    """A well-written script: DataLoader workers decode and preprocess batches while the model runs."""
+    if case.modality != "image" or len(case.files) < 8:
+        return None
+    reference = transformers_eager(case, dtype, device).args[0]
+    workers, size = len(os.sched_getaffinity(0)), 8
+    collate = partial(reference.processors["image"], return_tensors="pt")
+
+    @torch.no_grad()
+    def run(files):
+        loader = DataLoader(files, size, num_workers=workers, collate_fn=collate, pin_memory=device == "cuda")
+        outputs = (reference.call(reference.model.get_image_features, inputs).pooler_output for inputs in loader)
+        return [rows.flatten(0, -2) for output in outputs for rows in output]
+
+    return run
+
+
+class _Tile(torch.nn.Module):
+    """SmolVLM's tower and projector on whole tiles, with none of the masking that exporters stumble on."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.tower, self.connector = model.vision_model, model.connector
+
+    def forward(self, pixels):
+        x = (
+            self.tower.embeddings.patch_embedding(pixels).flatten(2).mT
+            + self.tower.embeddings.position_embedding.weight
+        )
+        return self.connector(self.tower.post_layernorm(self.tower.encoder(x).last_hidden_state))
+
+
+def _exported(case, compile_file):
+    """A specialist runtime on the exported network, behind transformers' own preprocessing."""
+    reference = Reference.load(case.model, **case.options)
+    kind = reference.model.config.model_type
+    if kind not in ("idefics3", "whisper"):
+        return None
+    network = reference.model.encoder if kind == "whisper" else _Tile(reference.model).eval()
+    if not (path := case.scratch / f"{case.name}.onnx").exists():
+        example = torch.zeros((1, 80, 3000) if kind == "whisper" else (1, 3, 512, 512))
+        torch.onnx.export(network, (example,), path, verbose=False)
+    infer, processor = compile_file(str(path)), reference.processors[case.modality]
+
+    def one(path):
+        if kind == "whisper":
+            mel = processor(samples := read_audio(path), sampling_rate=16_000, return_tensors="np").input_features
+            return torch.from_numpy(infer(mel))[0, : -(-len(samples) // 320)]
+        tiles = processor([path], return_tensors="pt").pixel_values[0]
+        return torch.cat([torch.from_numpy(infer(tile[None].numpy()))[0] for tile in tiles])
+
+    return lambda files: list(map(one, files))
+
+
+def onnx_runtime(case, dtype, device):
+    import onnxruntime
+
+    def compile_file(path):
+        settings = onnxruntime.SessionOptions()
+        settings.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow the next contender
+        session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+        return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
+
+    return _exported(case, compile_file) if dtype == "float32" else None
+
+
+def openvino(case, dtype, device):
+    sys.modules["openvino.tools.ovc"] = None  # its converter, which we do not need, sends telemetry as it is imported
+    import openvino
+
+    def compile_file(path):
+        precision = {"INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[dtype]}
+        compiled = openvino.Core().compile_model(path, "CPU", precision | {"PERFORMANCE_HINT": "LATENCY"})
+        return lambda x: compiled(x)[0]
+
+    return _exported(case, compile_file)
+
+
+def ours(case, dtype, device, **how):
+    front = mmproj.load(case.model, device=device, dtype=dtype, **case.options, **how)
+    return lambda files: [embedding.tensor for embedding in front.encode(case.modality, files)]
+
+
+def ours_int8(case, dtype, device):
+    return ours(case, "int8", device) if dtype == "bfloat16" else None
+
+
+PEERS = {
+    "transformers": transformers_eager,
+    "compiled": transformers_compiled,
+    "workers": transformers_workers,
+    "on-device": transformers_on_device,
+    "onnxruntime": onnx_runtime,
+    "openvino": openvino,
+    "mmproj": ours,
+    "mmproj-compile": partial(ours, compile=True),
+    "mmproj-int8": ours_int8,
+}

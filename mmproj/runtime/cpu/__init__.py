@@ -1,0 +1,32 @@
+"""The CPU target. Kernels are chosen by what the processor can do."""
+
+from functools import partial
+
+import torch
+
+from mmproj.hir import Phase
+from mmproj.hir.passes import merge_projections
+from mmproj.runtime.cpu import onednn
+from mmproj.runtime.cpu.int8 import quantise_products
+from mmproj.runtime.cpu.kernels import choose_kernels
+from mmproj.runtime.target import Target
+
+
+class Cpu(Target):
+    @staticmethod
+    def computes(device: torch.device, dtype: torch.dtype) -> bool:
+        native = {torch.float32: True, torch.bfloat16: onednn.has_bfloat16(), torch.int8: onednn.has_int8()}
+        return native.get(dtype, False)
+
+    @property
+    def capacity(self) -> int:
+        return 16 << 20
+
+    def phases(self) -> dict[str, Phase]:
+        phases: dict[str, Phase] = {"merge": merge_projections, **super().phases()}
+        if self.int8:
+            phases["int8"] = quantise_products
+        if onednn.available() and self.computes(self.device, self.dtype):
+            # torch's own bfloat16 attention uses AMX where there is any.
+            phases["kernels"] = partial(choose_kernels, by_head=self.dtype == torch.float32 or not onednn.has_amx())
+        return phases

@@ -1,0 +1,72 @@
+"""Attention as plain matrix products, which on a CPU without AMX are up to three times as fast as torch's kernel."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mmproj.hir import ops
+from mmproj.hir.node import op
+from mmproj.hir.ops.neural import equal_runs
+from mmproj.runtime.cpu.onednn import product
+
+_SHORT_SEGMENT = 384
+"""Below this, a product per head is too small to pay for its call."""
+_SCORES = 2_500_000
+"""The scores that are held at once."""
+_OFFSET = 68.0
+"""Takes scores far below zero, while their exponentials stay well inside float32."""
+
+
+@op(ops.attention.fact, cost=ops.attention.cost, reach=ops.attention.reach, host=("segments",))
+def attention_by_head(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: float) -> Tensor:
+    result = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    for rows, length in equal_runs(segments):
+        views = [x[rows].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v, result)]
+        if length < _SHORT_SEGMENT:
+            step = max(_SCORES // (q.shape[1] * length**2), 1)
+            for parts in zip(*(view.split(step) for view in views), strict=True):
+                _attend_short(scale, *parts)
+        else:
+            for parts in zip(*views, strict=True):
+                _attend(scale, *parts)
+    return result
+
+
+def _centred(k: Tensor, factor: float) -> Tensor:
+    """Softmax ignores what all keys share. Without it, scores are smaller and each row's average zero."""
+    return torch.add(k.mean(-2, keepdim=True) * -factor, k, alpha=factor).contiguous()
+
+
+def _attend_short(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    scores = q @ _centred(k, scale).mT
+    out.copy_(torch.softmax(scores, -1, out=scores) @ v)
+
+
+def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
+    """One segment, [heads, rows, width]: two matrix products a head, and a softmax that never seeks its maximum.
+
+    A row's scores average zero, so its largest exponential is at least 1 and the sum cannot underflow. A head
+    whose sum grows too large is redone.
+    """
+    heads, length, _ = q.shape
+    exact = q.dtype == torch.float32
+    factor = scale * math.log2(math.e) if exact else scale
+    keys = _centred(k, factor)
+    queries, values, sums = q.contiguous(), v.contiguous(), q.new_empty((heads, length))
+    offsets = q.new_full((length,), -_OFFSET)
+    step = math.ceil(length / math.ceil(length**2 / _SCORES))
+    for head in range(heads):
+        for rows in (slice(start, start + step) for start in range(0, length, step)):
+            if exact:
+                weights = product(queries[head, rows], keys[head]).exp2_()
+            else:  # Far below zero a sigmoid is the exponential, and oneDNN applies it before the scores are rounded.
+                weights = product(queries[head, rows], keys[head], offsets, "sigmoid")
+            torch.sum(weights, -1, out=sums[head, rows])
+            out[head, rows] = product(weights, values[head].T)
+    out /= sums[..., None]
+    for head, largest in enumerate(sums.amax(1).tolist()):
+        if not largest < (2.0**100 if exact else 2.0**-9):
+            one = (None, slice(head, head + 1))
+            out[one] = F.scaled_dot_product_attention(q[one], k[one], v[one], scale=scale)

@@ -1,0 +1,76 @@
+"""Matrix products on packed weights with their neighbours fused in, and the pass that chooses them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from mmproj.hir import Module, Node, Rewritten, Stage, ops, replay
+from mmproj.hir.node import Args, op
+from mmproj.runtime.cpu import onednn
+from mmproj.runtime.cpu.attention import attention_by_head
+
+
+@op(lambda weight: replace(weight.fact, value=None))
+def pack(weight: Tensor) -> Tensor:
+    return onednn.packed(weight)
+
+
+@op(lambda *args: ops.linear.fact(*args[:3]), cost=ops.linear.cost, kernel=True)
+def fused_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    then: str | None = None,
+    low: Tensor | None = None,
+    high: Tensor | None = None,
+) -> Tensor:
+    return onednn.product(x, weight, bias, then, *(bound.item() for bound in (low, high) if bound is not None))
+
+
+@op(lambda *args: ops.add.fact(ops.linear(*args[:3]), args[3]), cost=ops.linear.cost, kernel=True)
+def linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
+    return onednn.product_plus(x, weight, bias, residual)
+
+
+@op(ops.clamp.fact, kernel=True)
+def scalar_clamp(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    """torch vectorises a clamp only if its bounds are numbers."""
+    return x.clamp(low.item(), high.item())
+
+
+@op(ops.rms_norm.fact, kernel=True)
+def lean_rms_norm(x: Tensor, eps: float, weight: Tensor | None) -> Tensor:
+    """With one temporary, where torch's makes four."""
+    wide = x.to(torch.float32, copy=True)
+    wide *= torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (wide if weight is None else wide.mul_(weight.float())).to(x.dtype)
+
+
+def choose_kernels(module: Module, by_head: bool) -> Rewritten:
+    def rule(node: Node, args: Args) -> Node | None:
+        def is_fusable(position: int) -> bool:
+            """Whether the argument is a bare matrix product that nothing else reads."""
+            arg = args[position]
+            is_bare = isinstance(arg, Node) and arg.op is fused_linear and arg.args[3] is None
+            return is_bare and module.uses[node.args[position]] == 1
+
+        if node.stage is not Stage.RUN:
+            return None
+        if node.op is ops.linear:
+            return fused_linear(args[0], pack(args[1]), args[2])
+        if node.op is ops.clamp:
+            if not all(isinstance(bound, Node) and not bound.shape for bound in args[1:]):
+                return None
+            return fused_linear(*args[0].args[:3], "clamp", *args[1:]) if is_fusable(0) else scalar_clamp(*args)
+        if node.op.name in onednn.EPILOGUES and is_fusable(0):
+            return fused_linear(*args[0].args[:3], node.op.name)
+        if node.op is ops.add:
+            for product, other in ((1, args[0]), (0, args[1])):
+                if is_fusable(product) and isinstance(other, Node) and other.fact == args[product].fact:
+                    return linear_add(*args[product].args[:3], other)
+        if node.op is ops.rms_norm:
+            return lean_rms_norm(*args)
+        return attention_by_head(*args) if node.op is ops.attention and by_head else None
+
+    return replay(module, rule)

@@ -1,0 +1,53 @@
+"""torch's private oneDNN ops. They are called here and nowhere else."""
+
+import torch
+from torch import Tensor
+
+EPILOGUES = {
+    None: ("none", ""),
+    "clamp": ("hardtanh", ""),
+    "gelu": ("gelu", "none"),
+    "gelu_tanh": ("gelu", "tanh"),
+    "sigmoid": ("sigmoid", ""),
+    "silu": ("swish", ""),
+}
+
+
+def available() -> bool:
+    x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    return bool(x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
+
+
+def has_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
+
+
+def has_int8() -> bool:
+    """Without VNNI, oneDNN adds pairs of 8-bit products in 16 bits, where they saturate."""
+    return available() and torch.cpu._is_vnni_supported()
+
+
+def packed(weight: Tensor) -> Tensor:
+    if weight.dtype == torch.int8:
+        return torch.ops.onednn.qlinear_prepack(weight.contiguous(), None)
+    return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, then: str | None = None, *numbers: float) -> Tensor:
+    """`then` is applied to the sums before they are rounded. The weight need not be packed."""
+    name, algorithm = EPILOGUES[then]
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, numbers, algorithm)
+
+
+def product_plus(x: Tensor, weight: Tensor, bias: Tensor | None, other: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, "add")
+
+
+def int8_product(x: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """`x` is unsigned, with its zero at 128: signed activations take a far slower path."""
+    zeros = torch.zeros(1, dtype=torch.int64, device=x.device)
+    return torch.ops.onednn.qlinear_pointwise(x, 1.0, 128, weight, scales, zeros, None, 1.0, 0, dtype, "none", [], "")
