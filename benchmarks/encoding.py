@@ -91,7 +91,7 @@ def run(args):
             model = models.checkpoint(name, args.scratch, args.offline)
             case = Case(name, model, *media.files(source, args.scratch), options, args.scratch)
             peers = args.peers or DEFAULT_PEERS[args.device] + WIDE_PEERS[args.device] * bool(wide)
-            _compare(case, label, peers, args)
+            _compare(case, label, peers + ["pillow"] * (name == "gemma-4-12B-it"), args)
 
 
 def _compare(case, label, peers, args):

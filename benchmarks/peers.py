@@ -8,6 +8,7 @@ import soundfile
 import soxr
 import torch
 from torch.utils.data import DataLoader
+from transformers.image_utils import load_image
 from transformers.video_utils import load_video
 
 import mmproj
@@ -42,6 +43,12 @@ def transformers_eager(case, dtype, device):
     reference = Reference.load(case.model, getattr(torch, dtype), **case.options)
     reference.model.to(device)
     return partial(_loop, reference, case.modality)
+
+
+def transformers_pillow(case, dtype, device):
+    """Pictures through its `load_image`, as model cards show: Pillow decodes them, in place of torchvision."""
+    run = transformers_eager(case, dtype, device)
+    return (lambda files: run(map(load_image, files))) if case.modality == "image" else None
 
 
 def transformers_compiled(case, dtype, device):
@@ -145,6 +152,7 @@ def ours_int8(case, dtype, device):
 
 PEERS = {
     "transformers": transformers_eager,
+    "pillow": transformers_pillow,
     "compiled": transformers_compiled,
     "workers": transformers_workers,
     "on-device": transformers_on_device,

@@ -69,7 +69,9 @@ class Pipeline:
 
     def decode(self, source: object) -> Item:
         """The host's share of the work, and every check on the input."""
-        pieces: Pieces = _CUTTERS[self.modality](source, self.geometry)
+        target = self.plan.target
+        on_device = {"upload": target.upload} if target.resizes and self.modality != "audio" else {}
+        pieces: Pieces = _CUTTERS[self.modality](source, self.geometry, **on_device)
         if not (tokens := sum(self.plan.measure(size).tokens for size in pieces.sizes)):
             raise MediaError(f"too short for this model: {pieces.duration * 1000:.0f} ms give no token")
         footprint = sum(self.plan.measure(size).footprint for size in pieces.sizes)

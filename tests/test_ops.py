@@ -104,7 +104,7 @@ def run(node, lengths, change=lambda tensor: tensor):
 
 
 def test_every_op_has_an_example():
-    assert set(OPS) - {cuda.packed_attention.name} == set(EXAMPLES | ONEDNN)
+    assert set(OPS) - {cuda.packed_attention.name, cuda.replayable_attention.name} == set(EXAMPLES | ONEDNN)
 
 
 @pytest.mark.parametrize("name", [*EXAMPLES, *(pytest.param(name, marks=needs_onednn) for name in ONEDNN)])

@@ -1,14 +1,17 @@
 """From file to embedding on published weights, against transformers reading the same files."""
 
+import numpy as np
 import pytest
 import soundfile
 import torch
 from PIL import Image
+from transformers.video_utils import load_video
 
 import mmproj
 from mmproj.media import resize
 from mmproj.reference import Reference
-from tests.samples import error, photo, voice
+from mmproj.runtime.cpu import onednn
+from tests.samples import encoded_video, error, photo, voice
 
 pytestmark = pytest.mark.hub
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -45,6 +48,43 @@ def test_smolvlm_where_torch_has_no_lanczos(monkeypatch):
     wanted = front.encode_image(picture).tensor
     monkeypatch.setattr(resize, "_TORCH_HAS_LANCZOS", False)
     assert error(front.encode_image(picture).tensor, wanted) < 5e-3
+
+
+def test_resizing_as_a_gpu_would_is_within_the_error_of_bfloat16(monkeypatch):
+    picture = photo(400, 600, "coffee")
+    exact, half = (
+        mmproj.load(SMOLVLM, device="cpu", dtype=dtype, do_image_splitting=False) for dtype in ("float32", "bfloat16")
+    )
+    wanted = exact.encode_image(picture).tensor
+    monkeypatch.setattr(type(exact.pipeline("image").plan.target), "resizes", True)
+    assert 0 < error(exact.encode_image(picture).tensor, wanted) < error(half.encode_image(picture).tensor, wanted) / 2
+
+
+@pytest.mark.skipif(not onednn.has_int8(), reason="this CPU has no VNNI")
+def test_int8_stays_close():
+    pictures = [photo(400, 600, "coffee"), photo(191, 384, "page")]
+    fronts = (
+        mmproj.load(SMOLVLM, device="cpu", dtype=dtype, do_image_splitting=False) for dtype in ("int8", "float32")
+    )
+    cosines = torch.cosine_similarity(
+        *(torch.cat([e.tensor.float() for e in front.encode_image(pictures)]) for front in fronts)
+    )
+    assert 0.999 <= cosines.mean() < 0.9999 and cosines.min() >= 0.99
+
+
+def test_smolvlm2_video(tmp_path):
+    still, path = photo(144, 256, "coffee"), tmp_path / "pan.mp4"
+    path.write_bytes(encoded_video(np.stack([np.roll(still, 9 * number, axis=1) for number in range(8)]), 4))
+    model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+    reference = Reference.load(model)
+    frames, _ = load_video(
+        str(path),
+        backend="pyav",
+        sample_indices_fn=lambda metadata, **_: reference.processors["video"].sample_frames(metadata),
+    )
+    assert (
+        error(mmproj.load(model, device="cpu").encode_video(path).tensor, reference.encode("video", frames)[0]) < 1e-4
+    )
 
 
 @pytest.mark.parametrize("size", ["tiny", "base", "small"])

@@ -90,9 +90,9 @@ def rows_of(x: Node, counts: Node, first: Node | int = 0) -> Node:
     return ops.take(x, ops.spread(ops.starts(x.lengths) + first, counts) + ops.positions(counts))
 
 
-def zero_padded(x: Node, counts: Node, before: int = 0) -> Node:
-    """Each item lengthened to `counts` rows: `before` rows of zeros, the item, then zeros."""
-    return ops.frames(x, x.lengths, counts, size=1, hop=1, pad=before).reshape(-1, x.width)
+def zero_padded(x: Node, counts: Node) -> Node:
+    """Each item lengthened to `counts` rows with zeros."""
+    return ops.frames(x, x.lengths, counts, size=1, hop=1, pad=0).reshape(-1, x.width)
 
 
 def blocks_of(lengths: Node, size: int) -> Node:

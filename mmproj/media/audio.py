@@ -86,10 +86,10 @@ def _mono(block: NDArray[Any]) -> Samples:
     mono: Samples = block[:, 0].astype(np.float32)
     for channel in block.T[1:]:  # much faster than a mean over a short last axis
         mono += channel
-    mono /= block.shape[1]
     if block.dtype.kind != "f":
-        half = 2 ** (8 * block.dtype.itemsize - 1)
-        return (mono - half * (block.dtype.kind == "u")) / np.float32(half)
+        mono /= block.shape[1] * 2 ** (8 * block.dtype.itemsize - 1)
+        return mono - 1 if block.dtype.kind == "u" else mono
+    mono /= block.shape[1]
     if not np.isfinite(peak := np.abs(mono).max()):
         raise MediaError("some samples are not finite")
     if peak > _LOUDEST:

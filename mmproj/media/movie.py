@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from av.container import InputContainer
+from av.video.reformatter import VideoReformatter
 
 from mmproj.errors import MediaError
 from mmproj.media.container import main_stream, packets
@@ -27,6 +28,7 @@ class Movie:
         # AVI stores no times, and FFmpeg's stand-ins follow the order of decoding. Its frames are counted instead.
         self._counted = container.format.name == "avi"
         first, end = self._scan()
+        self._converter = VideoReformatter()
 
         aspect = self._stream.sample_aspect_ratio or 1
         self._stored = first.height, max(round(first.width * aspect), 1)
@@ -75,8 +77,9 @@ class Movie:
     def read(self, indices: Sequence[int]) -> Iterator[Pixels]:
         """The frames at rising indices. Stretches without any are skipped, from keyframe to keyframe."""
         frames: Iterator[Any] = iter(())
-        frame = None
-        for stamp in (self._stamps[index] for index in indices):
+        frame, wanted = None, [self._stamps[index] for index in indices]
+        self._wanted = set(wanted)
+        for stamp in wanted:
             key = max(bisect_right(self._keys, stamp) - 1, 0)
             if frame is None or (self._keys and self._keys[key] > frame.pts):
                 frames, frame = self._start(key, stamp)
@@ -95,18 +98,19 @@ class Movie:
         raise MediaError("truncated or damaged: some of its frames do not decode")
 
     def _decoded(self) -> Iterator[Any]:
-        for number, frame in enumerate(self._container.decode(self._stream)):
-            if self._counted:
-                frame.pts = self._stamps[number]
-            yield frame
+        codec, counted = self._stream.codec_context, iter(self._stamps)
+        for packet in self._container.demux(self._stream):
+            if codec.name == "h264" and not self._counted:  # a frame that nothing refers to need not be decoded
+                codec.skip_frame = "DEFAULT" if packet.pts in self._wanted else "NONREF"
+            for frame in packet.decode():
+                frame.pts = next(counted) if self._counted else frame.pts
+                yield frame
 
     def _pixels(self, frame: Any) -> Pixels:
         height, width = self._stored
-        if frame.format.has_palette or any(component.is_alpha for component in frame.format.components):
-            pixels = of_array(frame.to_ndarray(width=width, height=height, format="rgba"))
-        else:
-            pixels = frame.to_ndarray(width=width, height=height, format="rgb24")
-        return turned(pixels, *self._turn)
+        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
+        pixels: Any = self._converter.reformat(frame, width, height, "rgba" if has_alpha else "rgb24").to_ndarray()
+        return turned(of_array(pixels) if has_alpha else pixels, *self._turn)
 
 
 def _turn_of(frame: Any) -> tuple[bool, bool, bool]:

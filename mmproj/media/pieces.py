@@ -6,7 +6,6 @@ Each modality has two functions over one geometry: one reads the header alone, a
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from mmproj.errors import MediaError
@@ -14,7 +13,7 @@ from mmproj.geometry import Cutter, Sampler, View, Windows
 from mmproj.media.audio import AudioSource, Recording, audio_length
 from mmproj.media.image import ImageSource, image_size, read_image
 from mmproj.media.pixels import check_size
-from mmproj.media.resize import check_view, render
+from mmproj.media.resize import Upload, check_view, render
 from mmproj.media.sound import MAX_HOURS
 from mmproj.media.video import Footage, VideoSource, check_sampled, open_video, shown_at
 
@@ -47,10 +46,10 @@ def image_sizes(source: ImageSource, cut: Cutter) -> list[Size]:
     return picture_sizes(image_size(source), cut)
 
 
-def image_pieces(source: ImageSource, cut: Cutter) -> Pieces:
+def image_pieces(source: ImageSource, cut: Cutter, upload: Upload | None = None) -> Pieces:
     pixels = read_image(source)
     views, tiles = _views(cut, (pixels.shape[0], pixels.shape[1]))
-    rendered = [torch.from_numpy(picture).reshape(-1, 3) for picture in render(pixels, views)]
+    rendered = render(pixels, views, upload)
     return Pieces([view.size for view in views], lambda: rendered, tiles)
 
 
@@ -87,12 +86,13 @@ def video_sizes(source: VideoSource, sampler: Sampler) -> list[Size]:
         return _sampled(footage, sampler)[2]
 
 
-def video_pieces(source: VideoSource, sampler: Sampler) -> Pieces:
+def video_pieces(source: VideoSource, sampler: Sampler, upload: Upload | None = None) -> Pieces:
     with open_video(source) as footage:
         indices, view, sizes = _sampled(footage, sampler)
-        frames = np.empty((len(sizes) * sampler.group, *view.size, 3), np.uint8)
-        for number, pixels in enumerate(footage.read(indices)):
-            (frames[number],) = render(pixels, [view])
-    frames[len(indices) :] = frames[len(indices) - 1]
-    groups = torch.from_numpy(frames).reshape(len(sizes), -1, 3)
-    return Pieces(sizes, groups.unbind, times=tuple(footage.times[i] for i in indices), duration=footage.duration)
+        frames = [render(pixels, [view], upload)[0] for pixels in footage.read(indices)]
+    frames += frames[-1:] * (-len(frames) % sampler.group)
+
+    def read() -> Iterator[torch.Tensor]:
+        return (torch.cat(frames[first : first + sampler.group]) for first in range(0, len(frames), sampler.group))
+
+    return Pieces(sizes, read, times=tuple(footage.times[index] for index in indices), duration=footage.duration)

@@ -1,5 +1,7 @@
 """Opening a sound file with the library that reads it best: libsndfile where it can be trusted, or else FFmpeg."""
 
+import io
+import os
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, NamedTuple
@@ -46,8 +48,7 @@ def open_sound(file: IO[bytes]) -> Iterator[Sound]:
 
 def sound_header(file: IO[bytes]) -> tuple[str | None, int, int]:
     """The format, samples and rate. No format where libsndfile knows none, or a recorder left the length out."""
-    file.seek(0)
-    with suppress(soundfile.SoundFileError), soundfile.SoundFile(Nameless(file)) as sound:
+    with suppress(soundfile.SoundFileError), _libsndfile(file) as sound:
         if 0 < sound.frames < 2**62:
             return sound.format, sound.frames, sound.samplerate
     return None, 0, 0
@@ -64,11 +65,25 @@ def _is_whole(file: IO[bytes], seconds: float) -> bool:
         return abs(found - seconds) < 0.3 and (container.format.name != "mp3" or bool(stream.start_time))
 
 
-def _libsndfile_blocks(file: IO[bytes]) -> Blocks:
-    file.seek(0)
+@contextmanager
+def _libsndfile(file: IO[bytes]) -> Iterator[soundfile.SoundFile]:
+    """A file on disk is read by its descriptor, which spares a Python call for every few kilobytes."""
+    raw = getattr(file, "raw", None)
+    place = raw if isinstance(raw, io.FileIO) else file
+    before = place.tell()
+    place.seek(0)
     try:
-        with soundfile.SoundFile(Nameless(file)) as sound:
-            while len(block := sound.read(BLOCK, "float32", always_2d=True)):
+        with soundfile.SoundFile(os.dup(place.fileno()) if place is raw else Nameless(file)) as sound:
+            yield sound
+    finally:
+        place.seek(before)
+
+
+def _libsndfile_blocks(file: IO[bytes]) -> Blocks:
+    try:
+        with _libsndfile(file) as sound:
+            dtype = "int16" if sound.subtype == "PCM_16" else "float32"  # numpy converts faster
+            while len(block := sound.read(BLOCK, dtype, always_2d=True)):
                 yield block, sound.samplerate
             if sound.tell() < sound.frames:
                 raise MediaError(f"truncated: it holds {sound.tell()} of {sound.frames} samples")

@@ -24,7 +24,10 @@ def _call_for(module: Module, node: Node, sealed: bool) -> tuple[Callable[..., T
     from mmproj.runtime.sealing import sealed_call
 
     function, leading = sealed_call(module, node)
-    before = [Slot(arg, on_host=arg not in node.inputs) if isinstance(arg, Node) else arg for arg in leading]
+    before = [
+        Slot(arg, on_host=arg not in node.inputs and bool(node.op.host)) if isinstance(arg, Node) else arg
+        for arg in leading
+    ]
     return function, before + [arg for arg in args if isinstance(arg, Slot)]
 
 

@@ -6,12 +6,15 @@ from functools import lru_cache, partial
 from typing import NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mmproj.errors import GraphError
 from mmproj.hir import Module, Size, SizesLike, Stage, ops
 from mmproj.hir.facts import Dim, static
+from mmproj.runtime.buckets import fillers
 from mmproj.runtime.lowering import Slot, lower
+from mmproj.runtime.replay import Replayer
 from mmproj.runtime.target import Target
 
 T = TypeVar("T")
@@ -48,6 +51,11 @@ class Plan:
         self.hir, self.target = hir, target
         self.lowered, self._slots = lower(hir, sealed=target.compile)
         self._run = torch.compile(self.lowered) if target.compile else self.lowered.forward
+        # A replay freezes whatever the host decided, so it is for graphs that no loop over items steers: pictures'.
+        steered = len(hir.media.shape) == 1 or any(node.op.host for node in hir.nodes)
+        if recorder := None if steered else target.recorder():
+            varying = [at for at, slot in enumerate(self._slots) if slot.node.stage is not Stage.INITIALIZING]
+            self._run = Replayer(self._run, varying, recorder)
         self._parameters = {slot: initialize(slot) for slot in self._slots if slot.node.stage is Stage.INITIALIZING}
         layouts = [slot for slot in self._slots if slot.node.stage is Stage.LAYOUT]
         self._layout = lru_cache(maxsize=16)(partial(_layout, hir, target, layouts))
@@ -91,8 +99,17 @@ class Plan:
         return media.reshape(rows, *row)
 
     def _run_batch(self, sizes: tuple[Size, ...], inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+        inputs = {name: self.target.upload(tensor) for name, tensor in inputs.items()}
+        if not (sizes and isinstance(self._run, Replayer)):
+            return self._run_exactly(sizes, inputs)
+        ((name, pixels),), dummies = inputs.items(), fillers(sizes, lambda size: self.measure(size).media)
+        filled = F.pad(pixels, (0, 0, 0, sum(self.measure(size).media for size in dummies)))
+        results = self._run_exactly((*sizes, *dummies), {name: filled})
+        return tuple(result[: len(result) * len(pixels) // len(filled)] for result in results)
+
+    def _run_exactly(self, sizes: tuple[Size, ...], inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         ready = self._parameters | self._layout(sizes, self.target.queue())
-        args = [ready[slot] if slot in ready else self.target.upload(inputs[slot.node.args[0]]) for slot in self._slots]
+        args = [ready[slot] if slot in ready else inputs[slot.node.args[0]] for slot in self._slots]
         results: tuple[Tensor, ...] = self._run(*args)
         return results
 

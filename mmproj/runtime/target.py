@@ -8,6 +8,7 @@ import torch
 
 from mmproj.hir import Phase
 from mmproj.hir.passes import set_precision
+from mmproj.runtime.replay import Recorder
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,15 @@ class Target:
     def capacity(self) -> int:
         """The bytes that a batch's largest value may take. A single item is never split."""
         return 64 << 20
+
+    @property
+    def resizes(self) -> bool:
+        """Whether pictures are resized on the device."""
+        return False
+
+    def recorder(self) -> Recorder | None:
+        """What captures a compiled run for replay, on a device that can."""
+        return None
 
     def phases(self) -> dict[str, Phase]:
         return {"precision": partial(set_precision, dtype=self.dtype)}

@@ -100,8 +100,8 @@ def sampler(config: Config) -> Sampler:
     settings = config.video.or_refuse()
     sampling = settings.section("video_sampling")
     (tile, covered), filter = _tile(config, settings), resize_filter(settings, 1)
-    edge = _longest_edge(sampling.section("video_size") if "video_size" in sampling else settings.section("size"))
-    # The checkpoint's video_sampling outranks its flat keys, but not the caller.
+    edge = _longest_edge(settings.section("size") if "size" in settings else sampling.section("video_size"))
+    # For the rate and the count, the checkpoint's video_sampling outranks its flat keys, but not the caller.
     sampling = sampling if "video_sampling" in settings else settings
     rate = (settings if "fps" in settings.options else sampling).positive("fps", 1.0)
     most = settings.positive("num_frames", 64)

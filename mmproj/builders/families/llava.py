@@ -1,8 +1,10 @@
 """LLaVA 1.5: a late block of CLIP on a centre crop, through a two-layer projector."""
 
+import torch
+
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
-from mmproj.builders.layers import activation, layer_norm, mlp, rows_of, zero_padded
+from mmproj.builders.layers import activation, layer_norm, mlp, rows_of
 from mmproj.builders.patches import CLIP_MEAN, CLIP_STD, Patches, resize_filter
 from mmproj.builders.towers.vit import SPELLINGS, Vit
 from mmproj.config import Config
@@ -25,11 +27,13 @@ def vision(config: Config, g: Builder) -> Node:
 
     # Each picture gains a first row of zeros, which the table then turns into the class token.
     x = tower.embed(patches.pixels(config.image, CLIP_MEAN, CLIP_STD), w, bias=False)
-    x = zero_padded(x, patches.lengths + 1, before=1)
+    place = ops.positions(patches.lengths + 1)
+    source = ops.spread(ops.starts(patches.lengths), patches.lengths + 1) + ops.clamp(place - 1, low=0)
+    x = ops.take(x, source) * ops.clamp(place, high=1).to(torch.float32).reshape(-1, 1)
     table = w["embeddings.position_embedding.weight"](tower.side**2 + 1, tower.width)
     first = ops.narrow(table, 0, 0, 1) + w["embeddings.class_embedding"](tower.width)
     table = ops.concat(0, first, ops.narrow(table, 0, 1, tower.side**2))
-    x = x + ops.take(table, ops.positions(x.lengths)).after(patches.fixed(tower.image))
+    x = x + ops.take(table, place).after(patches.fixed(tower.image))
 
     x = layer_norm(x, w["pre_layrnorm"], tower.eps)
     x = tower.blocks(x, w, depth=config.model.choice("vision_feature_layer", -2, depths))
