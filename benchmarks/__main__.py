@@ -10,7 +10,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import torch
 import transformers
 
-from benchmarks import encoding, fidelity, interfaces, scale
+from benchmarks import encoding, fidelity, interfaces, scale, streaming
 from benchmarks.peers import PEERS
 
 SECTIONS = {
@@ -20,6 +20,7 @@ SECTIONS = {
     "ways-in": interfaces.ways_in,
     "bulk": interfaces.bulk,
     "scale": scale.run,
+    "streaming": streaming.run,
     "fidelity": fidelity.run,
 }
 
@@ -31,6 +32,7 @@ parser.add_argument("--peers", nargs="+", choices=PEERS, help="for every row of 
 parser.add_argument("--only", default="", metavar="REGEX", help="the rows of encoding, by model and input")
 parser.add_argument("--offline", action="store_true", help="random weights for every model")
 parser.add_argument("--quick", action="store_true", help="encoding and bulk alone, in bfloat16, offline")
+parser.add_argument("--minutes", type=int, default=2, help="how long the conformer streams")
 parser.add_argument("--speech", nargs="+", metavar="FILE", help="recordings of speech, for fidelity")
 parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "mmproj-benchmark"), help="needs 10 GB")
 args = parser.parse_args()

@@ -10,8 +10,9 @@ import torch
 import mmproj
 from benchmarks import media, models
 from benchmarks.peers import PEERS
-from benchmarks.timing import ceiling, header, race, row
+from benchmarks.timing import header, race, row
 from mmproj.reference import relative_error
+from mmproj.runtime.probing import ceiling
 
 ONE_TILE = {"do_image_splitting": False}
 
@@ -105,7 +106,7 @@ def _compare(case, label, peers, args):
         contenders = {name: PEERS[name](case, dtype, args.device) for name in PEERS if name in {"transformers", *peers}}
         timed = race({name: lambda run=run: run(case.files) for name, run in contenders.items() if run}, args.device)
         exact = torch.cat(timed["transformers"].result).cpu() if exact is None else exact
-        best = ceiling(dtype, args.device)
+        best = ceiling(torch.device(args.device), getattr(torch, dtype))
         for name, (seconds, megabytes, result) in timed.items():
             ratio, error = timed["transformers"].seconds / seconds, relative_error(torch.cat(result), exact)
             row(

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mmproj.runtime.cpu import onednn
-
 
 class Timed(NamedTuple):
     seconds: float
@@ -48,16 +46,6 @@ def race(calls, device="cpu", seconds=4.0, most=25):
         name: Timed(statistics.median(t.seconds for t in timed), max(t.megabytes for t in timed), first[name].result)
         for name, timed in rounds.items()
     }
-
-
-def ceiling(dtype, device):
-    """The best rate of a large matrix product, in FLOP/s."""
-    rows, inner, columns = (8192, 8192, 8192) if device == "cuda" else (1024, 1024, 3072)
-    x, weight = (torch.randn(count, inner, device=device).to(getattr(torch, dtype)) for count in (rows, columns))
-    products = [lambda: x @ weight.T]
-    if device == "cpu" and onednn.available():
-        products.append(lambda packed=onednn.packed(weight): onednn.product(x, packed))  # noqa: B008
-    return 2 * rows * inner * columns / min(_once(product, device).seconds for product in products for _ in range(20))
 
 
 def row(*cells):

@@ -2,6 +2,7 @@
 
 from mmproj.builders import build_audio_projection_graph, build_vision_projection_graph
 from mmproj.bulk import embed, estimate
+from mmproj.bundles import extract, load_graph, save_graph
 from mmproj.cache import Cache
 from mmproj.checkpoint import Checkpoint, open_checkpoint
 from mmproj.config import Config
@@ -19,12 +20,15 @@ from mmproj.errors import (
 )
 from mmproj.frontend import FrontEnd, load, load_config, load_prompter
 from mmproj.hir import ProjectionGraph
+from mmproj.inspection import graph_inputs, summary
 from mmproj.media import Video, load_audio, load_image, load_video
 from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower
-from mmproj.runtime import Plan, bind, transform
+from mmproj.runtime import Plan, bind, compare, profile, transform
 from mmproj.store import Store, open_store
+from mmproj.stream import AudioStream
 
 __all__ = [
+    "AudioStream",
     "Batch",
     "Cache",
     "Checkpoint",
@@ -49,17 +53,24 @@ __all__ = [
     "bind",
     "build_audio_projection_graph",
     "build_vision_projection_graph",
+    "compare",
     "count_tokens",
     "drop_tower",
     "embed",
     "estimate",
+    "extract",
+    "graph_inputs",
     "load",
     "load_audio",
     "load_config",
+    "load_graph",
     "load_image",
     "load_prompter",
     "load_video",
     "open_checkpoint",
     "open_store",
+    "profile",
+    "save_graph",
+    "summary",
     "transform",
 ]

@@ -15,7 +15,9 @@ from typing import Any, get_args
 from tqdm import tqdm
 
 import mmproj
+from mmproj import builders
 from mmproj.config import Modality
+from mmproj.media.kinds import choose_kind
 from mmproj.store.job import BATCH_TOKENS
 
 
@@ -48,11 +50,11 @@ def _parser() -> argparse.ArgumentParser:
         if model:
             sub.add_argument("model", help="a Hub id or a folder")
             sub.add_argument("--revision", help="a branch, tag or commit on the Hub")
+        if model and runs:
             help = "a preprocessing option, such as max_soft_tokens=560"
             sub.add_argument(
                 "-o", "--option", action="append", default=[], type=_option, metavar="NAME=VALUE", help=help
             )
-        if model and runs:
             sub.add_argument("--device", default="auto", help="auto, cpu, cuda, cuda:1, ...")
             sub.add_argument("--dtype", default="auto", help="auto, float32, bfloat16, float16 or int8")
         return sub
@@ -70,6 +72,16 @@ def _parser() -> argparse.ArgumentParser:
 
     command(verify, model=False).add_argument("store", metavar="DIR")
     command(check).add_argument("files", nargs="+", metavar="FILE")
+
+    sub = command(inspect)
+    sub.add_argument("--modality", choices=get_args(Modality), help="by default, all that the model takes")
+    sub.add_argument("--graph", action="store_true", help="list every node with its fact, and the input keys")
+    sub.add_argument("--phase", help="list the graph after this phase, such as merge, precision or kernels")
+    sub.add_argument("--profile", action="store_true", help="time each node; this loads the weights")
+    sub.add_argument("--compare", action="store_true", help="hold each node against plain float32 on the CPU")
+    sub.add_argument("--input", metavar="FILE", help="what to profile or compare on; by default, noise")
+
+    command(extract, runs=False).add_argument("--out", required=True, metavar="DIR")
     return parser
 
 
@@ -159,3 +171,34 @@ def check(args: argparse.Namespace) -> Exit:
         )
         verdicts.append(verdict.passed)
     return Exit.SUCCESS if all(verdicts) else Exit.FAILURE
+
+
+def inspect(args: argparse.Namespace) -> Exit:
+    """Describe a model's graphs. Only --profile and --compare need its weights."""
+    checkpoint = mmproj.open_checkpoint(args.model, args.revision)
+    config = builders.with_options(checkpoint.config, dict(args.option))
+    modalities = (args.modality,) if args.modality else builders.modalities(config)
+    for modality in [choose_kind(args.input, modalities)] if args.input else modalities:
+        print(mmproj.summary(config, modality))
+        graph = builders.build_graph(config, modality)
+        how = {"device": args.device, "dtype": args.dtype, "stop_after": args.phase}
+        if args.graph:
+            print(*graph.input_keys, sep="\n")
+        if args.graph or (args.phase and not args.profile and not args.compare):
+            print(mmproj.transform(graph, **how).hir if args.phase else graph.hir)
+        if args.profile:
+            print(
+                mmproj.profile(
+                    mmproj.bind(graph, checkpoint, **how), *mmproj.graph_inputs(config, modality, args.input)
+                )
+            )
+        if args.compare:
+            print(mmproj.compare(graph, checkpoint, *mmproj.graph_inputs(config, modality, args.input), **how))
+    return Exit.SUCCESS
+
+
+def extract(args: argparse.Namespace) -> Exit:
+    """Write a model's front end alone, as a folder that loads offline."""
+    mmproj.extract(args.model, args.out, args.revision)
+    print(f"{_bytes(sum(path.stat().st_size for path in Path(args.out).iterdir()))}: {args.out}")
+    return Exit.SUCCESS

@@ -93,6 +93,18 @@ class Config:
     image: Settings
     video: Settings
     audio: Settings
+    graph: Mapping[str, Any] | None = field(default=None, repr=False)
+    """A bundle's own saved graph, which stands in for the family's."""
+
+    @property
+    def architecture(self) -> str:
+        return self.model_type if self.graph is None else f"{self.model_type} {self.graph.get('sha256')}"
+
+    def files(self) -> dict[str, Any]:
+        """JSON files that give these settings again, the caller's options included."""
+        parts = {"image_processor": self.image, "video_processor": self.video, "feature_extractor": self.audio}
+        blocks = {block: part.values for block, part in parts.items() if part.values}
+        return {"config.json": self.model.values, "processor_config.json": blocks}
 
     @property
     def model_type(self) -> str:
@@ -118,7 +130,15 @@ class Config:
             image=preprocessing(("image_processor",)),
             video=preprocessing(("video_processor",), "video_preprocessor_config.json"),
             audio=preprocessing(("feature_extractor", "audio_processor")),
+            graph=files.get(GRAPH_FILE),
         )
 
 
-CONFIG_FILES = ("config.json", "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+GRAPH_FILE = "mmproj_graph.json"
+CONFIG_FILES = (
+    GRAPH_FILE,
+    "config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)

@@ -17,9 +17,9 @@ from mmproj.media.source import is_file, opened
 _HELD = 64 << 20
 
 
-def weights_fingerprint(model_type: str, weights: Mapping[str, Tensor]) -> str:
+def weights_fingerprint(architecture: str, weights: Mapping[str, Tensor]) -> str:
     """Of the front end's tensors alone, so a fine-tuned LM keeps it while its tower stays frozen."""
-    digest = hashlib.sha256(model_type.encode())
+    digest = hashlib.sha256(architecture.encode())
     for name in sorted(weights):
         digest.update(name.encode())
         _add(digest, weights[name])

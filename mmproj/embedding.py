@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from html import escape
 
 from torch import Tensor
 
@@ -34,6 +35,10 @@ class Embedding:
         return replace(self, tensor=change(self.tensor), deepstack=tuple(map(change, self.deepstack)))
 
     @property
+    def levels(self) -> tuple[Tensor, ...]:
+        return self.tensor, *self.deepstack
+
+    @property
     def by_piece(self) -> Tensor:
         """[pieces, tokens, width]. A clip is one piece."""
         return self.tensor.unflatten(0, (self.grid[0] if self.grid else 1, -1))
@@ -44,6 +49,20 @@ class Embedding:
 
     def __len__(self) -> int:
         return len(self.tensor)
+
+    def _repr_html_(self) -> str:
+        norms = self.tensor.detach().float().norm(dim=1)
+        facts = {
+            "grid": self.grid and " x ".join(map(str, self.grid)),
+            "tiles": any(self.tiles) and " x ".join(map(str, self.tiles)),
+            "duration": self.duration and f"{self.duration:.2f} s",
+            "frames": len(self.times),
+            "deepstack levels": len(self.deepstack),
+            "token norms": f"{norms.min():.3g} to {norms.max():.3g}",
+            "weights": self.fingerprint[:12],
+        }
+        rows = "".join(f"<tr><td>{name}</td><td>{escape(str(fact))}</td></tr>" for name, fact in facts.items() if fact)
+        return f"<b>{escape(repr(self)[1:-1])}</b><table>{rows}</table>"
 
     def __repr__(self) -> str:
         dtype = str(self.tensor.dtype).removeprefix("torch.")

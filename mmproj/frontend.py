@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from itertools import islice
 from typing import Any, overload
 
@@ -16,11 +17,13 @@ from mmproj.config import Config, Modality
 from mmproj.content import digested, weights_fingerprint
 from mmproj.embedding import Embedding
 from mmproj.hir import Module
+from mmproj.hir.pulsing import pulse
 from mmproj.media import AudioSource, ImageSource, VideoSource
 from mmproj.media.source import blaming, name_of
 from mmproj.pipeline import Item, Pipeline, check_finite, modules_for
 from mmproj.prompt import Prompter
 from mmproj.prompt.messages import Media
+from mmproj.stream import AudioStream
 from mmproj.threads import ahead
 
 Model = str | os.PathLike[str]
@@ -38,7 +41,7 @@ class FrontEnd(Prompter):
         features: bool,
         cache: Cache | None,
     ) -> None:
-        dialect = None if features else builders.family_of(config).dialect
+        dialect = None if features else builders.dialect_of(config)
         super().__init__(checkpoint, config, tuple(pipelines), fingerprint, dialect)
         self._pipelines, self._cache = pipelines, cache
         target = next(iter(pipelines.values())).plan.target
@@ -78,6 +81,15 @@ class FrontEnd(Prompter):
             return self._encode(modality, [source], [name_of(source)])[0]
         return self._encode(modality, source, [f"item {at} ({name_of(each)})" for at, each in enumerate(source)])
 
+    def stream_audio(self, rate: int) -> AudioStream:
+        """A stream for one clip whose chunks come at this sample rate."""
+        return AudioStream.start(self._pulsed, rate, self.pipeline("audio").geometry.rate)
+
+    @cached_property
+    def _pulsed(self) -> runtime.Plan:
+        plan = self.pipeline("audio").plan
+        return plan.derived(pulse(plan.hir))
+
     def pipeline(self, modality: Modality) -> Pipeline:
         builders.encoder_for(self.config, modality)
         return self._pipelines[modality]
@@ -109,7 +121,7 @@ class FrontEnd(Prompter):
         items = (ahead if len(sources) > 1 else map)(decode, range(len(sources)))
         fresh = list(pipeline.run(filter(None, items)))
         for at, embedding in zip([at for at in range(len(sources)) if at not in results], fresh, strict=True):
-            check_finite(embedding, names[at])
+            check_finite(embedding.levels, names[at])
             results[at] = embedding
             if self._cache is not None:
                 self._cache.put(keys[at], embedding)
@@ -153,7 +165,7 @@ def load(
     flat = [module for each in modules.values() for module in each]
     weights = runtime.checked(flat, checkpoint)
     with ThreadPoolExecutor(1) as pool:
-        hashing = pool.submit(weights_fingerprint, config.model_type, weights)
+        hashing = pool.submit(weights_fingerprint, config.architecture, weights)
         plans = iter(runtime.bind_all(flat, weights, device, dtype, compile))
     pipelines = {
         name: Pipeline(name, geometries[name], hashing.result(), *islice(plans, len(modules[name]))) for name in modules
@@ -166,5 +178,5 @@ def load_prompter(model: Model, revision: str | None = None) -> Prompter:
     checkpoint = open_checkpoint(model, revision)
     config, modules = checkpoint.config, _modules(checkpoint.config, features=False)
     weights = runtime.checked([module for each in modules.values() for module in each], Checkpoint(checkpoint.files))
-    fingerprint = weights_fingerprint(config.model_type, weights)
-    return Prompter(checkpoint, config, tuple(modules), fingerprint, builders.family_of(config).dialect)
+    fingerprint = weights_fingerprint(config.architecture, weights)
+    return Prompter(checkpoint, config, tuple(modules), fingerprint, builders.dialect_of(config))

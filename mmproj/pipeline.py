@@ -11,12 +11,10 @@ from torch import Tensor
 from mmproj.config import Modality
 from mmproj.embedding import Embedding
 from mmproj.errors import MediaError, NonFiniteError
-from mmproj.hir import Module, Size
+from mmproj.hir import Module, Size, ops
 from mmproj.hir.passes import supply
-from mmproj.media.pieces import Pieces, audio_pieces, image_pieces, video_pieces
+from mmproj.media.pieces import CUTTERS, Pieces
 from mmproj.runtime import Plan, batches
-
-_CUTTERS: dict[Modality, Any] = {"image": image_pieces, "audio": audio_pieces, "video": video_pieces}
 
 
 def modules_for(hir: Module, features: bool) -> list[Module]:
@@ -65,13 +63,14 @@ class Pipeline:
         self, modality: Modality, geometry: Any, fingerprint: str, plan: Plan, first_pass: Plan | None = None
     ) -> None:
         self._fingerprint = fingerprint
+        self._places_tokens = not (plan.hir.find(ops.query_attention) or plan.hir.find(ops.frames))
         self.modality, self.geometry, self.plan, self._first_pass = modality, geometry, plan, first_pass
 
     def decode(self, source: object) -> Item:
         """The host's share of the work, and every check on the input."""
         target = self.plan.target
         on_device = {"upload": target.upload} if target.resizes and self.modality != "audio" else {}
-        pieces: Pieces = _CUTTERS[self.modality](source, self.geometry, **on_device)
+        pieces: Pieces = CUTTERS[self.modality](source, self.geometry, **on_device)
         if not (tokens := sum(self.plan.measure(size).tokens for size in pieces.sizes)):
             raise MediaError(f"too short for this model: {pieces.duration * 1000:.0f} ms give no token")
         footprint = sum(self.plan.measure(size).footprint for size in pieces.sizes)
@@ -118,8 +117,9 @@ class Pipeline:
         pieces, (tensor, *deepstack), grid = item.pieces, item.outputs, None
         if self.modality != "audio":
             count, (height, width) = len(pieces.sizes), pieces.sizes[0]
-            cell = math.isqrt(height * width * count // item.tokens)
+            cell = max(math.isqrt(height * width * count // item.tokens), 1)
             grid = count, height // cell, width // cell
+            grid = grid if math.prod(grid) == item.tokens and self._places_tokens else None
         return Embedding(
             tensor,
             self.modality,
@@ -132,9 +132,9 @@ class Pipeline:
         )
 
 
-def check_finite(embedding: Embedding, name: str) -> None:
+def check_finite(levels: Iterable[Tensor], name: str) -> None:
     """This waits for the device, so it comes after the runs."""
-    for tensor in (embedding.tensor, *embedding.deepstack):
+    for tensor in levels:
         if not torch.stack(torch.aminmax(tensor)).isfinite().all():
             cause = "float16 overflows in this model: load it with dtype='bfloat16' or 'float32'"
             if tensor.dtype != torch.float16:

@@ -162,7 +162,7 @@ def compare(model: str, files: Sequence[str], device: str, dtype: str, **options
         bound = 1e-3 if torch.__version__ >= "2.12" else 5e-3
         if rounded is not None:
             bound = 1.25 * relative_error(torch.cat(rounded.encode(modality, media, **settings)), wanted)
-        yield Verdict(file, relative_error(torch.cat([ours.tensor, *ours.deepstack]), wanted), bound)
+        yield Verdict(file, relative_error(torch.cat(ours.levels), wanted), bound)
 
 
 def _decoded(front: FrontEnd, ours: Embedding, file: str) -> tuple[Any, dict[str, Any]]:

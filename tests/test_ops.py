@@ -56,7 +56,7 @@ EXAMPLES |= {
     "narrow": lambda a, b: ops.narrow(rows(a + b), 1, a, b),
     "concat": lambda a, b: ops.concat(1, rows(a, 2), rows(b, 2)),
     "reduce": lambda a, b: ops.reduce(rows(a, b), 1, "mean"),
-    "unfold": lambda a, b: ops.unfold(rows(a + 2, 3), 1, size=3, hop=b, pad=a % 2),
+    "strided_conv": lambda a, b: ops.strided_conv(rows(a + 2, b, 2), weight(4, 3, 3, 2), weight(4), b % 2),
     "take": lambda a, b: ops.take(weight(a, b), ops.positions(LENGTHS * 2).reshape(-1, 2) % a),
     "argsort": lambda a, b: ops.argsort(ops.positions(LENGTHS)),
     "starts": lambda a, b: ops.starts(LENGTHS),
@@ -72,9 +72,17 @@ EXAMPLES |= {
     "rotate": lambda a, b: ops.rotate(rows(3, 2 * a * b), rows(a, b), rows(a, b)),
     "attention": lambda a, b: ops.attention(*heads(a, b), LENGTHS, 0.5),
     "local_attention": lambda a, b: ops.local_attention(*heads(a, b), weight(b, a, 2 * b), ops.positions(LENGTHS), 5.0),
+    "query_attention": lambda a, b: ops.query_attention(
+        *heads(a, b)[:2], weight(3, a, 2 * b), LENGTHS, (LENGTHS * 0 + 1) * 3, 0.5
+    ),
+    "given": lambda a, b: ops.given("state", (a, b), torch.float32),
+    "trim": lambda a, b: ops.trim(rows(a), ops.starts(LENGTHS)),
+    "prepend": lambda a, b: ops.prepend(weight(a, b), ops.take(weight(1, b), ops.arange(2) * 0), ops.arange(1) + a + 2),
+    "last_rows": lambda a, b: ops.last_rows(LENGTHS, a),
     "power": lambda a, b: ops.power(rows(a), a + b),
 }
 ONEDNN = {
+    "fused_conv": lambda a, b: kernels.fused_conv(rows(a + 2, b, 2), weight(4, 3, 3, 2), None, b % 2, "gelu"),
     "scalar_clamp": lambda a, b: kernels.scalar_clamp(rows(a, b), weight(), weight() + 1),
     "lean_rms_norm": lambda a, b: kernels.lean_rms_norm(rows(a, b), 1e-6, weight(b)),
     "channel_scales": lambda a, b: int8.channel_scales(weight(a, b)),

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from mmproj.hir import Node, ops
+from mmproj.hir import Module, Node, ops
 
 
 @dataclass(frozen=True)
@@ -77,3 +77,6 @@ class Builder:
     def output(self, name: str, value: Node) -> Node:
         self.outputs[name] = value
         return value
+
+    def module(self, embeddings: Node, spellings: tuple[tuple[str, str], ...] = ()) -> Module:
+        return Module({"embeddings": embeddings, **self.outputs}, spellings)

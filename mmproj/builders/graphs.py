@@ -2,10 +2,11 @@
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.table import encoder_for, family_of
-from mmproj.config import Config, Modality
+from mmproj.config import GRAPH_FILE, Config, Modality
 from mmproj.errors import ConfigError, GraphError
-from mmproj.hir import Module, ProjectionGraph, SizesLike
+from mmproj.hir import ProjectionGraph, SizesLike
 from mmproj.hir.passes import pin_sizes
+from mmproj.hir.serial import from_json
 
 
 def build_vision_projection_graph(
@@ -21,10 +22,16 @@ def build_audio_projection_graph(config: Config, sizes: SizesLike | None = None)
 
 
 def build_graph(config: Config, modality: Modality, sizes: SizesLike | None = None) -> ProjectionGraph:
-    g = Builder()
+    encoder, g = encoder_for(config, modality), Builder()
     try:
-        embeddings = encoder_for(config, modality).build(config, g)
+        hir = (
+            g.module(encoder.build(config, g), family_of(config).spellings)
+            if config.graph is None
+            else from_json(config.graph)
+        )
     except GraphError as error:
-        raise ConfigError(f"the sizes in this {config.model_type} config do not fit together: {error}") from error
-    hir = Module({"embeddings": embeddings, **g.outputs}, family_of(config).spellings)
+        fault = (
+            f"the sizes in this {config.model_type} config do not fit together" if config.graph is None else GRAPH_FILE
+        )
+        raise ConfigError(f"{fault}: {error}") from error
     return ProjectionGraph.of(hir if sizes is None else pin_sizes(hir, sizes).hir)

@@ -65,16 +65,6 @@ def self_attention(x: Node, w: Weights, heads: int, segments: Node, key_bias: bo
     return linear(attend(q, k, v, segments), w["out_proj"], x.width)
 
 
-def strided_conv(windows: Node, kernel: Node, bias: Node | None = None) -> Node:
-    """A 3x3 convolution of stride 2 over a spectrogram whose time axis is already cut into windows.
-
-    [steps, 3, bands, in] with a kernel of [out, time, band, in] gives [steps, bands / 2, out].
-    """
-    fields = ops.unfold(windows, axis=2, size=3, hop=2, pad=1).permute(0, 2, 1, 3, 4)
-    width = 9 * windows.width
-    return ops.linear(fields.reshape(-1, fields.extent(1), width), kernel.reshape(-1, width), bias)
-
-
 def sinusoids(count: int, width: int) -> NDArray[np.float64]:
     """Positions as sines and then cosines, at rates from 1 to 1/10,000."""
     angles = np.outer(np.arange(count), np.geomspace(1, 1e-4, width // 2))

@@ -1,6 +1,6 @@
 """The table of families, and what a config means in its terms."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -14,11 +14,13 @@ from mmproj.builders.families import (
     qwen2_vl,
     qwen3_asr,
     qwen3_vl,
+    raw,
     voxtral,
     whisper,
 )
 from mmproj.builders.family import Encoder, Family
 from mmproj.config import Config, Modality
+from mmproj.dialect import Dialect, Speller
 from mmproj.errors import ConfigError
 
 FAMILIES: dict[str, Family] = {
@@ -42,6 +44,8 @@ FAMILIES: dict[str, Family] = {
 
 
 def family_of(config: Config) -> Family:
+    if config.model_type == raw.MODEL_TYPE:
+        return raw.FAMILY
     if config.model_type not in FAMILIES:
         raise ConfigError(f"model_type {config.model_type!r} is not supported; choose from {', '.join(FAMILIES)}")
     return FAMILIES[config.model_type]
@@ -50,9 +54,16 @@ def family_of(config: Config) -> Family:
 def _encoders(config: Config) -> dict[Modality, Encoder[Any]]:
     encoders = {modality: getattr(family_of(config), modality) for modality in get_args(Modality)}
     found = {name: e for name, e in encoders.items() if e and (e.section is None or e.section in config.model)}
+    if config.graph is not None:
+        found = {name: encoder for name, encoder in found.items() if name == config.graph.get("modality")}
     if not found:
         raise ConfigError(f"this {config.model_type} config describes no encoder; use the multimodal checkpoint")
     return found
+
+
+def dialect_of(config: Config) -> Callable[[Config, Speller], Dialect] | None:
+    """A bundle with a projector of its own feeds an LM that its config does not know."""
+    return family_of(config).dialect if config.graph is None else None
 
 
 def modalities(config: Config) -> tuple[Modality, ...]:

@@ -14,6 +14,7 @@ import torch
 
 from mmproj.errors import GraphError
 from mmproj.hir import ops
+from mmproj.hir.drawing import svg
 from mmproj.hir.facts import Dim, static
 from mmproj.hir.node import Node, Op, Stage, evaluate, schedule
 from mmproj.hir.printing import listing
@@ -107,10 +108,10 @@ class Module:
         """The rows of the main output."""
         return self.extents(self.output.shape[:1], self.read_sizes(sizes))[0]
 
-    def flops(self, sizes: SizesLike | None = None) -> int:
-        """The floating-point operations of one run's matrix products."""
+    def flops(self, sizes: SizesLike | None = None, nodes: Iterable[Node] | None = None) -> int:
+        """The floating-point operations of one run's matrix products, in all nodes or in some."""
         sizes, count = self.read_sizes(sizes), 0
-        for node in self.nodes:
+        for node in self.nodes if nodes is None else nodes:
             if node.stage is Stage.RUN and (cost := node.op.cost(*node.args)):
                 if isinstance(cost, tuple):
                     per_column = cost[0] * int(self.layout([cost[1]], sizes)[0].square().sum())
@@ -121,6 +122,9 @@ class Module:
 
     def __repr__(self) -> str:
         return f"<Module of {len(self.nodes)} nodes: {dict(self.outputs)}>"
+
+    def _repr_svg_(self) -> str:
+        return svg(self.nodes)
 
     def __str__(self) -> str:
         return listing(self.nodes, self.outputs)
@@ -134,6 +138,12 @@ class ProjectionGraph(NamedTuple):
     """The node after the projection into the LM's space."""
     input_keys: tuple[str, ...]
     """The media; the sizes, unless they are pinned; then every weight and every constant."""
+
+    def _repr_svg_(self) -> str:
+        return self.hir._repr_svg_()
+
+    def __repr__(self) -> str:
+        return f"<ProjectionGraph from {self.hir.media.fact} to {self.output.fact}, {len(self.input_keys)} input keys>"
 
     @staticmethod
     def of(hir: Module) -> ProjectionGraph:

@@ -1,5 +1,6 @@
 """Passes that hold on any device. They emit nodes and never touch a weight: staging moves that work to binding."""
 
+from collections.abc import Container
 from dataclasses import replace
 from itertools import accumulate
 
@@ -21,6 +22,11 @@ def supply(module: Module, name: str) -> Rewritten:
     """Take an output that has one number per item from the caller, instead of computing it."""
     supplied = ops.per_item(name, module.sizes)
     return replay(module, lambda node, args: supplied if node is module.outputs[name] else None)
+
+
+def unfreeze(module: Module, names: Container[str]) -> Rewritten:
+    """Take these weights anew in every run, so that nothing is computed from them ahead of it."""
+    return replay(module, lambda node, args: ops.given(*args) if node.op is ops.weight and args[0] in names else None)
 
 
 def merge_projections(module: Module) -> Rewritten:
@@ -57,11 +63,13 @@ def set_precision(module: Module, dtype: torch.dtype) -> Rewritten:
         activations = [arg.dtype for arg in floats if Source.MEDIA in arg.sources]
         if not activations or node.op in (ops.cast, ops.rotate):
             return None
-        working = dtype if node.op is ops.linear else max(activations, key=lambda kind: kind.itemsize)
+        working = (
+            dtype if node.op in (ops.linear, ops.strided_conv) else max(activations, key=lambda kind: kind.itemsize)
+        )
         return node.op(*(_convert(arg, working) if arg in floats else arg for arg in args))
 
     result, moved = replay(module, rule)
-    outputs = {name: _convert(x, dtype) if Source.WEIGHTS in x.sources else x for name, x in result.outputs.items()}
+    outputs = {name: _convert(x, dtype) if x.shape[1:] else x for name, x in result.outputs.items()}
     return Rewritten(replace(result, outputs=outputs), moved)
 
 

@@ -32,7 +32,7 @@ def load_audio(source: AudioSource, rate: int = 16_000) -> Samples:
 
 
 def read_audio(source: AudioSource, rate: int) -> Iterator[Samples]:
-    _check_rate(rate)
+    check_rate(rate)
     with _open(source) as sound:
         count = 0
         for block in _resampled(sound.blocks, rate):
@@ -41,6 +41,12 @@ def read_audio(source: AudioSource, rate: int) -> Iterator[Samples]:
             yield block
         if not count:
             raise MediaError("no samples")
+
+
+def chunk_as_mono(chunk: Any) -> Samples:
+    """A part of a stream, which may be as short as it likes."""
+    samples = _channels_last(chunk)
+    return _mono(samples) if len(samples) else np.empty(0, np.float32)
 
 
 def audio_length(source: AudioSource, rate: int) -> int:
@@ -72,7 +78,7 @@ class Recording:
 
 def _resampled(blocks: Iterator[tuple[NDArray[Any], int]], rate: int) -> Iterator[Samples]:
     for own_rate, run in groupby(blocks, key=lambda block: block[1]):
-        _check_rate(own_rate)
+        check_rate(own_rate)
         mono = (_mono(block) for block, _ in run if len(block))
         if own_rate == rate:
             yield from mono
@@ -110,8 +116,7 @@ def _open(source: object) -> Iterator[Sound]:
         raise MediaError("give a path, bytes, a file object or (samples, sample_rate): samples alone have no rate")
 
 
-def _of_array(array: Any, rate: Any) -> Sound:
-    _check_rate(rate)
+def _channels_last(array: Any) -> NDArray[Any]:
     layout = (
         "[channels, samples] for a tensor" if isinstance(array, torch.Tensor) else "[samples, channels] for an array"
     )
@@ -119,19 +124,23 @@ def _of_array(array: Any, rate: Any) -> Sound:
     if isinstance(array, torch.Tensor):
         array = (array.float() if array.is_floating_point() else array).numpy(force=True).T
     samples = np.asarray(array)
-    if not samples.size:
-        raise MediaError("no samples")
     samples = samples[:, None] if samples.ndim == 1 else samples
-    if samples.ndim != 2 or samples.shape[1] > min(len(samples), _MAX_CHANNELS):
+    if samples.ndim != 2 or not 0 < samples.shape[1] <= _MAX_CHANNELS:
         raise MediaError(f"samples must be a vector, or {layout}, not {shape}")
     if samples.dtype.kind != "f" and samples.dtype.name not in ("uint8", "int8", "int16", "int32"):
         raise MediaError(f"{samples.dtype} has no known full scale; give floats, int16, int32, int8 or uint8")
+    return samples
+
+
+def _of_array(array: Any, rate: Any) -> Sound:
+    check_rate(rate)
+    samples = _channels_last(array)
     check_length(len(samples), rate)
     blocks = ((samples[start : start + BLOCK], int(rate)) for start in range(0, len(samples), BLOCK))
     return Sound(blocks, lambda: (len(samples), int(rate)))
 
 
-def _check_rate(rate: Any) -> None:
+def check_rate(rate: Any) -> None:
     if not isinstance(rate, int | float | np.number) or not float(rate).is_integer() or int(rate) not in RATES:
         shown = f"{rate!r}" if np.isscalar(rate) else "an array; the order is (samples, sample_rate)"
         raise MediaError(f"a sample rate must be a whole number from {RATES[0]} to {RATES[-1]} Hz, not {shown}")

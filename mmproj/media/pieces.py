@@ -96,3 +96,6 @@ def video_pieces(source: VideoSource, sampler: Sampler, upload: Upload | None = 
         return (torch.cat(frames[first : first + sampler.group]) for first in range(0, len(frames), sampler.group))
 
     return Pieces(sizes, read, times=tuple(footage.times[index] for index in indices), duration=footage.duration)
+
+
+CUTTERS: dict[str, Callable[..., Pieces]] = {"image": image_pieces, "audio": audio_pieces, "video": video_pieces}

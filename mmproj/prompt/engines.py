@@ -69,7 +69,7 @@ def _check_vllm(lm: Lm) -> None:
 def _fields(lm: Lm, embedding: Embedding) -> dict[str, Tensor]:
     """One item, with no batch axis. Deepstack levels lie beside the main one."""
     modality, grids = embedding.modality, lm.handoff.grids
-    fields = {f"{modality}_embeds": torch.cat([embedding.tensor, *embedding.deepstack], dim=1).cpu()}
+    fields = {f"{modality}_embeds": torch.cat(embedding.levels, dim=1).cpu()}
     if grids:
         fields[f"{modality}_grid_thw"] = patch_grids([embedding], grids)[0]
         if modality == "video" and grids.per_second:

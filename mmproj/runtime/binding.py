@@ -9,6 +9,7 @@ from torch import Tensor
 from mmproj.errors import ConfigError
 from mmproj.hir import Module, Node, ProjectionGraph, Rewritten, run_phases
 from mmproj.hir.node import evaluate
+from mmproj.hir.passes import unfreeze
 from mmproj.runtime.cpu import Cpu
 from mmproj.runtime.cuda import Cuda
 from mmproj.runtime.lowering import Slot
@@ -82,13 +83,19 @@ def bind_all(
     weights: Mapping[str, Tensor],
     device: Device,
     dtype: DType,
-    compile: bool,
+    compile: bool = False,
     stop_after: str | None = None,
+    trained: Mapping[str, Tensor] | None = None,
 ) -> list[Plan]:
-    """Bind several modules at once. Nodes are interned, so what they have in common is held once."""
+    """Bind several modules at once. Nodes are interned, so what they have in common is held once.
+
+    `trained` weights are read in every run, on the plain lowering, so that gradients reach them.
+    """
     tensors = checked(modules, weights)
     stored = max(tensors.values(), key=Tensor.numel).dtype if tensors else torch.float32
     target = target_for(device, dtype, stored, compile)
+    if trained is not None:
+        modules, target = [unfreeze(hir, trained).hir for hir in modules], Target(target.device, target.dtype)
 
     def read(weight: Node) -> Tensor:
         return tensors[weight.args[0]].to("cpu", weight.dtype)
@@ -102,4 +109,4 @@ def bind_all(
         return value.to(target.device, memory_format=torch.contiguous_format, copy=True)
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return [Plan(run_phases(hir, target.phases(), stop_after).hir, target, initialize) for hir in modules]
+        return [Plan(run_phases(hir, target.phases(), stop_after).hir, target, initialize, trained) for hir in modules]

@@ -44,5 +44,6 @@ def lower(module: Module, sealed: bool = False) -> tuple[fx.GraphModule, list[Sl
     for node, (function, args) in calls.items():
         arguments = tuple(values[arg] if isinstance(arg, Slot) else arg for arg in args)
         values[Slot(node)] = graph.create_node("call_function", function, arguments, name=node.op.name)
+        values[Slot(node)].meta["node"] = node
     graph.output(tuple(values[slot] for slot in outputs))
     return fx.GraphModule({}, graph), slots

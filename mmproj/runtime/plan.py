@@ -1,16 +1,17 @@
 """A plan: a graph bound to weights on a device. It never changes, so threads may share it."""
 
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache, partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, fx
 
 from mmproj.errors import GraphError
-from mmproj.hir import Module, Size, SizesLike, Stage, ops
+from mmproj.hir import Module, Node, Size, SizesLike, Stage, ops
 from mmproj.hir.facts import Dim, static
 from mmproj.runtime.buckets import fillers
 from mmproj.runtime.lowering import Slot, lower
@@ -18,6 +19,7 @@ from mmproj.runtime.replay import Replayer
 from mmproj.runtime.target import Target
 
 T = TypeVar("T")
+Watcher = Callable[[Node, Callable[[], Tensor]], Tensor]
 
 
 class Measure(NamedTuple):
@@ -47,8 +49,16 @@ def batches(items: Iterable[T], footprint: Callable[[T], float], capacity: float
 class Plan:
     """Call it with the media and the items' sizes. `bind` makes one."""
 
-    def __init__(self, hir: Module, target: Target, initialize: Callable[[Slot], Tensor]) -> None:
-        self.hir, self.target = hir, target
+    def __init__(
+        self,
+        hir: Module,
+        target: Target,
+        initialize: Callable[[Slot], Tensor],
+        trained: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.hir, self.target, self._trained = hir, target, trained or {}
+        self._per_item = {node.args[0] for node in hir.find(ops.per_item)}
+        self._given = {node.args[0] for node in hir.find(ops.given)} - self._trained.keys()
         self.lowered, self._slots = lower(hir, sealed=target.compile)
         self._run = torch.compile(self.lowered) if target.compile else self.lowered.forward
         # A replay freezes whatever the host decided, so it is for graphs that no loop over items steers: pictures'.
@@ -61,22 +71,25 @@ class Plan:
         self._layout = lru_cache(maxsize=16)(partial(_layout, hir, target, layouts))
         self.measure: Callable[[Size], Measure] = lru_cache(maxsize=1024)(partial(_measure, hir, _row_bytes(hir)))
 
-    def __call__(self, media: Tensor, sizes: SizesLike | None = None, **per_item: Tensor) -> Tensor:
+    def __call__(self, media: Tensor, sizes: SizesLike | None = None, **given: Tensor) -> Tensor:
         """The first output: [tokens, width], the items end to end."""
-        return next(iter(self.outputs(media, sizes, **per_item).values()))
+        return next(iter(self.outputs(media, sizes, **given).values()))
 
-    def outputs(self, media: Tensor, sizes: SizesLike | None = None, **per_item: Tensor) -> dict[str, Tensor]:
+    def outputs(self, media: Tensor, sizes: SizesLike | None = None, **given: Tensor) -> dict[str, Tensor]:
         """Every output that was bound, by name."""
         rows = self.hir.read_sizes(sizes)
         groups = list(batches(rows, lambda size: self.measure(size).footprint, self.target.capacity)) or [[]]
         lengths = [sum(self.measure(size).media for size in group) for group in groups] if rows else None
         media = self._checked(media, sum(lengths) if lengths else static(self.hir.media.shape[0]))
-        if missing := {node.args[0] for node in self.hir.find(ops.per_item)} ^ per_item.keys():
-            raise GraphError(f"the per-item inputs do not match the plan's: {', '.join(sorted(missing))}")
-        inputs = {name: values.split([len(group) for group in groups]) for name, values in per_item.items()}
+        if missing := (self._per_item | self._given) ^ given.keys():
+            raise GraphError(f"the named inputs do not match the plan's: {', '.join(sorted(missing))}")
+        inputs = {
+            name: tensor.split([len(group) for group in groups]) if name in self._per_item else (tensor,) * len(groups)
+            for name, tensor in {**self._trained, **given}.items()
+        }
         inputs[self.hir.media.args[0]] = media.split(lengths) if lengths else (media,)
 
-        with torch.no_grad(), _without_autocast(self.target.device):
+        with _without_autocast(self.target.device):
             results = [
                 self._run_batch(tuple(group), {name: parts[number] for name, parts in inputs.items()})
                 for number, group in enumerate(groups)
@@ -86,7 +99,7 @@ class Plan:
 
     def _checked(self, media: Tensor, rows: int) -> Tensor:
         """The media as packed rows. One picture may come as [height, width, 3]."""
-        media, node = torch.as_tensor(media), self.hir.media
+        media, node = torch.as_tensor(media).detach(), self.hir.media
         row = tuple(map(static, node.shape[1:]))
         if (
             media.dtype != node.dtype
@@ -101,17 +114,35 @@ class Plan:
     def _run_batch(self, sizes: tuple[Size, ...], inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         inputs = {name: self.target.upload(tensor) for name, tensor in inputs.items()}
         if not (sizes and isinstance(self._run, Replayer)):
-            return self._run_exactly(sizes, inputs)
+            return self._run(*self._arguments(sizes, inputs))
         ((name, pixels),), dummies = inputs.items(), fillers(sizes, lambda size: self.measure(size).media)
         filled = F.pad(pixels, (0, 0, 0, sum(self.measure(size).media for size in dummies)))
-        results = self._run_exactly((*sizes, *dummies), {name: filled})
+        results = self._run(*self._arguments((*sizes, *dummies), {name: filled}))
         return tuple(result[: len(result) * len(pixels) // len(filled)] for result in results)
 
-    def _run_exactly(self, sizes: tuple[Size, ...], inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
+    def _arguments(self, sizes: tuple[Size, ...], inputs: Mapping[str, Tensor]) -> list[Tensor]:
         ready = self._parameters | self._layout(sizes, self.target.queue())
-        args = [ready[slot] if slot in ready else inputs[slot.node.args[0]] for slot in self._slots]
-        results: tuple[Tensor, ...] = self._run(*args)
-        return results
+        return [ready[slot] if slot in ready else inputs[slot.node.args[0]] for slot in self._slots]
+
+    def step_through(self, watch: Watcher, media: Tensor, sizes: SizesLike | None = None) -> None:
+        """One uncompiled batch, in which `watch` is given each node and a function that computes it."""
+        rows = self.hir.read_sizes(sizes)
+        media = self.target.upload(self._checked(media, self.hir.extents(self.hir.media.shape[:1], rows)[0]))
+        _Stepper(self.lowered, watch).run(*self._arguments(rows, {self.hir.media.args[0]: media}))
+
+    def derived(self, hir: Module) -> "Plan":
+        """An uncompiled plan for a rewrite of this one's graph, which shares its weights."""
+        return Plan(hir, replace(self.target, compile=False), self._parameters.__getitem__)
+
+
+class _Stepper(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, watch: Watcher) -> None:
+        super().__init__(module)
+        self._watch = watch
+
+    def run_node(self, n: fx.Node) -> Any:
+        compute = partial(super().run_node, n)
+        return self._watch(n.meta["node"], compute) if "node" in n.meta else compute()
 
 
 def _without_autocast(device: torch.device) -> torch.autocast:
@@ -126,7 +157,7 @@ def _layout(hir: Module, target: Target, slots: list[Slot], sizes: tuple[Size, .
 def _row_bytes(hir: Module) -> dict[int | Dim, int]:
     """For each leading axis of a run, the bytes of its widest row."""
     widest: dict[int | Dim, int] = {}
-    for node in (node for node in hir.nodes if node.stage is Stage.RUN):
+    for node in (node for node in hir.nodes if node.stage is Stage.RUN and node.shape):
         rows, *row = node.shape
         widest[rows] = max(widest.get(rows, 0), math.prod(map(static, row)) * node.dtype.itemsize)
     return widest

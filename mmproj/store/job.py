@@ -173,7 +173,8 @@ class Job:
         content = str(task.entry.content)
         if task.embedding is not None:
             try:
-                check_finite(embedding := task.embedding.map(torch.Tensor.cpu), task.entry.key)
+                embedding = task.embedding.map(torch.Tensor.cpu)
+                check_finite(embedding.levels, task.entry.key)
                 self._draft.add(content, embedding)
                 self._written.add(content)
                 self.counts["tokens"] += len(embedding)

@@ -62,7 +62,7 @@ class Draft:
 
     def add(self, id: str, embedding: Embedding) -> None:
         """The embedding must be on the host."""
-        modality, levels = embedding.modality, (embedding.tensor, *embedding.deepstack)
+        modality, levels = embedding.modality, embedding.levels
         rows = torch.cat(levels) if embedding.deepstack else embedding.tensor
         parts = (
             {modality: rows}

@@ -11,7 +11,6 @@ from mmproj.builders.layers import (
     mlp,
     rows_of,
     sinusoids,
-    strided_conv,
     zero_padded,
 )
 from mmproj.builders.mel import CONTEXT, HOP, RATE, centred_log_mel
@@ -67,10 +66,8 @@ def audio(config: Config, g: Builder) -> Node:
 def _stem(x: Node, w: Weights, channels: int) -> Node:
     """[chunks, frames, bands, 1] to [chunks, frames / 8, channels * bands / 8]."""
     for conv in (w["conv2d1"], w["conv2d2"], w["conv2d3"]):
-        windows = ops.unfold(x, axis=1, size=3, hop=2, pad=1)
         kernel = conv["weight"](channels, x.width, 3, 3).permute(0, 3, 2, 1)
-        x = gelu(strided_conv(windows.reshape(-1, 3, x.extent(2), x.width), kernel, conv["bias"](channels)))
-        x = x.reshape(-1, windows.extent(1), x.extent(1), channels)
+        x = gelu(ops.strided_conv(x, kernel, conv["bias"](channels), pad_steps=1))
     return x.permute(0, 1, 3, 2).reshape(-1, x.extent(1), channels * x.extent(2))
 
 

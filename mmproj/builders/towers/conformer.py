@@ -16,7 +16,6 @@ from mmproj.builders.layers import (
     rows_of,
     sinusoids,
     split_heads,
-    strided_conv,
 )
 from mmproj.builders.mel import hann, htk_edges, triangles
 from mmproj.config import Config
@@ -59,7 +58,7 @@ class Conformer:
             x = self._convolve(x + rms_norm(y, block["norm_post_attn"]), block["lconv1d"])
             x = rms_norm(self._feed_forward(x, block["feed_forward2"]), block["norm_out"])
         first = clips.lead // self.token
-        x = rows_of(x, ops.clamp(x.lengths - first, high=ceil_div(clips.body, self.token)), first)
+        x = ops.trim(*rows_of(x, ops.clamp(x.lengths - first, high=ceil_div(clips.body, self.token)), first).args)
         return linear(x, w["output_proj"], self.settings.positive("output_proj_dims", 1536))
 
     def _log_mel(self, g: Builder, samples: Node) -> Node:
@@ -77,7 +76,10 @@ class Conformer:
         x = mel.reshape(-1, mel.width, 1)
         for number, channels in enumerate(self.settings.get("subsampling_conv_channels", (128, 32))):
             kernel = w[f"layer{number}.conv.weight"](channels, x.width, 3, 3).permute(0, 2, 3, 1)
-            x = strided_conv(ops.frames(x, x.lengths, ceil_div(x.lengths, 2), size=3, hop=2, pad=1), kernel)
+            x = ops.strided_conv(
+                ops.frames(x, x.lengths, ceil_div(x.lengths, 2), size=3, hop=2, pad=1), kernel, None, 0
+            )
+            x = x.reshape(-1, x.extent(2), channels)
             x = ops.ACTIVATIONS["relu"](layer_norm(x, w[f"layer{number}.norm"], self.eps, bias=False))
         return linear(x.reshape(-1, x.extent(1) * x.width), w["input_proj_linear"], self.width, bias=False)
 

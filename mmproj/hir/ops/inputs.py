@@ -31,6 +31,12 @@ def per_item(name: str, sizes: Tensor) -> Tensor:
     raise GraphError(f"{name} comes from the caller")
 
 
+@op(lambda name, shape, dtype: Fact(dtype, shape), source=Source.MEDIA)
+def given(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """A tensor that may differ in every run: a stream's state, or a weight that trains."""
+    raise GraphError(f"{name} comes from the caller")
+
+
 @op(lambda name, shape, dtype: Fact(dtype, shape), source=Source.WEIGHTS)
 def weight(name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
     raise GraphError(f"{name} comes from the checkpoint")

@@ -30,6 +30,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def _conv_fact(x: Node, kernel: Node, bias: Node | None, pad_steps: int) -> Fact:
+    _expect_floats(x, kernel, bias)
+    expect(len(x.shape) == 4 and kernel.shape[1:] == (3, 3, x.width), "the kernel is [out, 3, 3, in]")
+    expect(x.extent(1) + 2 * pad_steps >= 3, "there are too few steps")
+    return Fact(x.dtype, (x.shape[0], (x.extent(1) + 2 * pad_steps - 1) // 2, (x.extent(2) + 1) // 2, kernel.shape[0]))
+
+
+@op(_conv_fact, cost=lambda x, *args: 18 * x.width)
+def strided_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int) -> Tensor:
+    """A 3x3 convolution of stride 2 on [rows, steps, bands, channels]. As a product, cuDNN's TF32 stays out of it."""
+    fields = F.pad(x, (0, 0, 1, 1, pad_steps, pad_steps)).unfold(1, 3, 2).unfold(2, 3, 2).movedim(3, -1)
+    return F.linear(fields.flatten(3), kernel.flatten(1), bias)
+
+
 def _matmul_fact(x: Node, matrix: Node) -> Fact:
     _expect_floats(x, matrix)
     expect(len(matrix.shape) == 2 and matrix.shape[0] == x.width, "the matrix is [in, out]")
@@ -111,6 +125,21 @@ def attention(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: float) -
     return results[0] if len(results) == 1 else torch.cat(results)
 
 
+def _query_attention_fact(k: Node, v: Node, queries: Node, lengths: Node, counts: Node, scale: float) -> Fact:
+    _expect_floats(k, v, queries)
+    expect_lengths(lengths, counts)
+    expect(k.shape == v.shape == (total(lengths), *queries.shape[1:]), "all are [rows, heads, width]")
+    return Fact(k.dtype, (total(counts), *queries.shape[1:]))
+
+
+@op(_query_attention_fact, host=("lengths", "counts"), reach=lambda *args: None)
+def query_attention(k: Tensor, v: Tensor, queries: Tensor, lengths: Tensor, counts: Tensor, scale: float) -> Tensor:
+    """The same few queries attend to each item's rows. `counts` is their number, for each item."""
+    items = zip(*(x.transpose(0, 1).split(lengths.tolist(), 1) for x in (k, v)), strict=True)
+    answers = [F.scaled_dot_product_attention(queries.transpose(0, 1), a, b, scale=scale) for a, b in items]
+    return torch.cat(answers, 1).transpose(0, 1)
+
+
 def _local_attention_fact(q: Node, k: Node, v: Node, relative: Node, positions: Node, cap: float) -> Fact:
     _expect_floats(q, relative)
     expect(relative.shape[1:] == q.shape[1:], "the relative keys are [window, heads, width]")
@@ -148,5 +177,7 @@ def _power_fact(x: Node, points: int) -> Fact:
 @op(_power_fact)
 def power(x: Tensor, points: int) -> Tensor:
     """The power spectrum of each frame. An FFT, since a matrix product under TF32 would drown the quiet bins."""
+    if not len(x):  # a stream's last step may have no frames, which the FFT refuses
+        return x.new_empty((0, points // 2 + 1))
     spectrum = torch.fft.rfft(x, points)
     return spectrum.real.square() + spectrum.imag.square()

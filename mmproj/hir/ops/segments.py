@@ -6,6 +6,7 @@ from torch import Tensor
 
 from mmproj.hir.facts import Fact, expect, total
 from mmproj.hir.node import Node, Reach, Source, op
+from mmproj.hir.ops.shapes import take
 
 
 def expect_lengths(*vectors: Node) -> None:
@@ -92,3 +93,26 @@ def _item_max_fact(x: Node, lengths: Node) -> Fact:
 def item_max(x: Tensor, lengths: Tensor) -> Tensor:
     """Each item's largest element."""
     return torch.stack([item.amax() for item in x.split(lengths.tolist())])
+
+
+@op(take.fact, reach=take.reach)
+def trim(x: Tensor, index: Tensor) -> Tensor:
+    """Take the rows that are not an excerpt's context. For a whole clip, and so for a stream, those are all."""
+    return take.run(x, index)
+
+
+def _prepend_fact(history: Node, x: Node, lengths: Node) -> Fact:
+    expect(history.fact == Fact(x.dtype, (history.extent(0), *x.shape[1:])), "the history is rows of the same kind")
+    return Fact(x.dtype, (total(lengths), *x.shape[1:]))
+
+
+@op(_prepend_fact, reach=lambda *args: None)
+def prepend(history: Tensor, x: Tensor, lengths: Tensor) -> Tensor:
+    """A stream's one item behind its earlier rows. `lengths` is their sum."""
+    return torch.cat([history, x])
+
+
+@op(lambda lengths, count: Fact(torch.int64, (count,)))
+def last_rows(lengths: Tensor, count: int) -> Tensor:
+    """The places of a packed axis's last rows."""
+    return lengths.sum() + torch.arange(-count, 0, device=lengths.device)

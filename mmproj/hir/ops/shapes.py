@@ -3,7 +3,6 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from mmproj.hir.facts import Dim, Fact, Shape, expect, static
@@ -70,20 +69,6 @@ def _reduce_fact(x: Node, axis: int, how: str) -> Fact:
 @op(_reduce_fact)
 def reduce(x: Tensor, axis: int, how: str) -> Tensor:
     return x.sum(axis) if how == "sum" else x.mean(axis)
-
-
-def _unfold_fact(x: Node, axis: int, size: int, hop: int, pad: int) -> Fact:
-    expect(0 < axis < len(x.shape), "it takes an axis other than the first")
-    count = (static(x.shape[axis]) + 2 * pad - size) // hop + 1
-    expect(count > 0, "the window is longer than the axis")
-    return Fact(x.dtype, _splice(x.shape, axis, count, size))
-
-
-@op(_unfold_fact)
-def unfold(x: Tensor, axis: int, size: int, hop: int, pad: int) -> Tensor:
-    """Windows along a static axis, zero-padded at both ends. The axis becomes two: the window, and the place in it."""
-    padded = F.pad(x, (0, 0) * (x.ndim - axis - 1) + (pad, pad))
-    return padded.unfold(axis, size, hop).movedim(-1, axis + 1)
 
 
 def _take_fact(x: Node, index: Node) -> Fact:

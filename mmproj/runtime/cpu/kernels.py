@@ -33,6 +33,15 @@ def linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor)
     return onednn.product_plus(x, weight, bias, residual)
 
 
+@op(lambda *args: ops.strided_conv.fact(*args[:4]), cost=ops.strided_conv.cost, kernel=True)
+def fused_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int, then: str | None = None) -> Tensor:
+    return (
+        onednn.strided_conv(x, kernel, bias, pad_steps, then)
+        if len(x)
+        else ops.strided_conv.run(x, kernel, bias, pad_steps)
+    )
+
+
 @op(ops.clamp.fact, kernel=True)
 def scalar_clamp(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """torch vectorises a clamp only if its bounds are numbers."""
@@ -59,6 +68,10 @@ def choose_kernels(module: Module, by_head: bool) -> Rewritten:
             return None
         if node.op is ops.linear:
             return fused_linear(args[0], pack(args[1]), args[2])
+        if node.op is ops.strided_conv:
+            return fused_conv(*args)
+        if node.op is ops.ACTIVATIONS["gelu"] and args[0].op is fused_conv and module.uses[node.args[0]] == 1:
+            return fused_conv(*args[0].args[:4], "gelu") if args[0].args[4] is None else None
         if node.op is ops.clamp:
             if not all(isinstance(bound, Node) and not bound.shape for bound in args[1:]):
                 return None

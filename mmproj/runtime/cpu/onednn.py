@@ -47,6 +47,16 @@ def product_plus(x: Tensor, weight: Tensor, bias: Tensor | None, other: Tensor) 
     return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, "add")
 
 
+def strided_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int, then: str | None) -> Tensor:
+    """Channels last, going in and coming out."""
+    name, algorithm = EPILOGUES[then]
+    x, kernel = x.contiguous().permute(0, 3, 1, 2), kernel.permute(0, 3, 1, 2)
+    result = torch.ops.mkldnn._convolution_pointwise(
+        x, kernel, bias, [pad_steps, 1], [2, 2], [1, 1], 1, name, [], algorithm
+    )
+    return result.permute(0, 2, 3, 1)
+
+
 def int8_product(x: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """`x` is unsigned, with its zero at 128: signed activations take a far slower path."""
     zeros = torch.zeros(1, dtype=torch.int64, device=x.device)

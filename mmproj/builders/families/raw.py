@@ -1,0 +1,48 @@
+"""No tower at all: raw patches or frames, for a projector of your own to stand on."""
+
+from mmproj.builders.builder import Builder
+from mmproj.builders.family import Encoder, Family
+from mmproj.builders.layers import ceil_div
+from mmproj.builders.patches import Patches
+from mmproj.config import Config
+from mmproj.geometry import Cut, Cutter, Windows
+from mmproj.hir import Node, ops
+
+MODEL_TYPE = "mmproj_raw"
+
+
+def raw_patches(size: int = 224, patch: int = 16) -> Config:
+    """Pictures stretched to a square, as patches of values from -1 to 1."""
+    return Config.of(
+        {"config.json": {"model_type": MODEL_TYPE, "vision_config": {"image_size": size, "patch_size": patch}}}
+    )
+
+
+def raw_frames(frame: int = 640, rate: int = 16_000) -> Config:
+    """Clips as frames of samples, in windows of 750 frames."""
+    return Config.of(
+        {"config.json": {"model_type": MODEL_TYPE, "audio_config": {"frame": frame, "sampling_rate": rate}}}
+    )
+
+
+def vision(config: Config, g: Builder) -> Node:
+    patches = Patches(g, config.model.section("vision_config").positive("patch_size", 16))
+    return g.output("features", patches.pixels(config.image))
+
+
+def cutter(config: Config) -> Cutter:
+    side = config.model.section("vision_config").positive("image_size", 224)
+    return lambda picture: Cut((picture.resize(side, side, "bicubic"),))
+
+
+def audio(config: Config, g: Builder) -> Node:
+    samples, frame = g.samples(), config.model.section("audio_config").positive("frame", 640)
+    return g.output("features", ops.frames(samples, samples.lengths, ceil_div(samples.lengths, frame), frame, frame, 0))
+
+
+def windows(config: Config) -> Windows:
+    settings = config.model.section("audio_config")
+    return Windows(settings.positive("sampling_rate", 16_000), 750 * settings.positive("frame", 640))
+
+
+FAMILY = Family(image=Encoder(vision, cutter, "vision_config"), audio=Encoder(audio, windows, "audio_config"))

@@ -1,0 +1,149 @@
+"""Watching a run node by node: where its time goes, and where it parts from another."""
+
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mmproj.hir import Module, Node, ProjectionGraph, SizesLike, Source, ops, run_phases
+from mmproj.hir.node import schedule
+from mmproj.runtime.binding import bind
+from mmproj.runtime.cpu import onednn
+from mmproj.runtime.plan import Plan
+
+
+def describe(module: Module, node: Node) -> str:
+    """A node as the module's listing numbers it, with the first weight that it reads."""
+    own = schedule([arg for arg in node.inputs if Source.MEDIA not in arg.sources])
+    weight = next((f" {each.args[0]}" for each in own if each.op is ops.weight), "")
+    return f"%{module.nodes.index(node)} {node.op.name}{weight}"
+
+
+def _timed(device: torch.device, compute: Any) -> tuple[Tensor, float]:
+    started, result = time.perf_counter(), compute()
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return result, time.perf_counter() - started
+
+
+def ceiling(device: torch.device, dtype: torch.dtype) -> float:
+    """The best rate at which the device does a large matrix product, in FLOP/s."""
+    rows, inner, columns = (1024, 1024, 3072) if device.type == "cpu" else (8192, 8192, 8192)
+    x, weight = (torch.full((count, inner), 0.01, dtype=dtype, device=device) for count in (rows, columns))
+    products = [lambda: x @ weight.T]
+    if (
+        device.type == "cpu"
+        and onednn.available()
+        and (dtype == torch.float32 or (dtype == torch.bfloat16 and onednn.has_bfloat16()))
+    ):
+        packed = onednn.packed(weight)
+        products.append(lambda: onednn.product(x, packed))
+    return 2 * rows * inner * columns / min(_timed(device, product)[1] for product in products for _ in range(12))
+
+
+class Timing(NamedTuple):
+    node: Node
+    seconds: float
+    flops: int
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    hir: Module
+    timings: list[Timing]
+    ceiling: float
+
+    def __repr__(self) -> str:
+        by_op = defaultdict(list)
+        for timing in self.timings:
+            by_op[timing.node.op.name].append(timing)
+        ranked = sorted(by_op.items(), key=lambda pair: -sum(timing.seconds for timing in pair[1]))
+        slowest = sorted(self.timings, key=lambda timing: -timing.seconds)[:5]
+        groups = [("all", self.timings), *((f"{name} x {len(each)}", each) for name, each in ranked[:8])]
+        lines = [self._line(*group) for group in (*groups, *((describe(self.hir, t.node), [t]) for t in slowest))]
+        return "\n".join([f"      ms   GFLOP  of the ceiling, {self.ceiling / 1e9:.0f} GFLOP/s", *lines])
+
+    def _line(self, name: str, timings: list[Timing]) -> str:
+        seconds, flops = sum(timing.seconds for timing in timings), sum(timing.flops for timing in timings)
+        return f"{seconds * 1e3:8.2f} {flops / 1e9:7.1f} {flops / seconds / self.ceiling:5.0%}  {name}"
+
+
+def profile(plan: Plan, media: Tensor, sizes: SizesLike | None = None, runs: int = 3) -> Profile:
+    """Each node's best time in a few runs, beside its matrix products."""
+    best: dict[Node, float] = {}
+
+    def watch(node: Node, compute: Any) -> Tensor:
+        result, seconds = _timed(plan.target.device, compute)
+        best[node] = min(seconds, best.get(node, seconds))
+        return result
+
+    for _ in range(runs):
+        plan.step_through(watch, media, sizes)
+    timings = [Timing(node, seconds, plan.hir.flops(sizes, [node])) for node, seconds in best.items()]
+    return Profile(plan.hir, timings, ceiling(plan.target.device, plan.target.dtype))
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    hir: Module
+    errors: dict[Node, float]
+    """The relative error of each node by itself, in the order of the run."""
+    tolerance: float
+
+    @property
+    def guilty(self) -> Node | None:
+        return next((node for node, error in self.errors.items() if not error <= self.tolerance), None)
+
+    def __repr__(self) -> str:
+        verdict = "no node is" if self.guilty is None else f"{describe(self.hir, self.guilty)} is the first node"
+        worst = sorted(self.errors, key=lambda node: -self.errors[node])[:5]
+        lines = (f"  {self.errors[node]:.1e}  {describe(self.hir, node)}" for node in worst)
+        return "\n".join([f"{verdict} off by more than {self.tolerance:.0e}. The largest errors:", *lines])
+
+
+def compare(
+    graph: ProjectionGraph,
+    weights: Mapping[str, Tensor],
+    media: Tensor,
+    sizes: SizesLike | None = None,
+    *,
+    reference: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+    **subject: Any,
+) -> Comparison:
+    """Hold a binding, given by `bind`'s keywords, against another: by default the plain one in float32 on the CPU.
+
+    Each node is fed the reference's values, so an error shows where it arises and not in all that follows.
+    """
+
+    def bound(how: Mapping[str, Any]) -> tuple[Plan, dict[Node, Node]]:
+        plan = bind(graph, weights, **how)
+        moved = run_phases(graph.hir, plan.target.phases(), how.get("stop_after")).nodes
+        return plan, {new: old for old, new in moved.items()}
+
+    expected: dict[Node, Tensor] = {}
+    errors: dict[Node, float] = {}
+    plan, origins = bound(reference or {"device": "cpu", "dtype": "float32", "stop_after": "precision"})
+
+    def record(node: Node, compute: Any) -> Tensor:
+        result = compute()
+        if node in origins and result.is_floating_point():
+            expected[origins[node]] = result.cpu()
+        return result
+
+    def check(node: Node, compute: Any) -> Tensor:
+        result, wanted = compute(), expected.pop(origins.get(node, node), None)
+        if wanted is None:
+            return result
+        errors[origins[node]] = float((result.cpu().float() - wanted).norm() / wanted.float().norm().clamp(min=1e-30))
+        return wanted.to(result)
+
+    plan.step_through(record, media, sizes)
+    coarsest = torch.finfo(plan.target.dtype).eps
+    plan, origins = bound(subject)
+    plan.step_through(check, media, sizes)
+    return Comparison(graph.hir, errors, tolerance or max(1e-4, 4 * coarsest, 4 * torch.finfo(plan.target.dtype).eps))
