@@ -33,10 +33,10 @@ def folded(items: Sequence[Hashable]) -> list[Stretch]:
     return stretches
 
 
-def _weights_of(node: Node) -> str:
+def own_weight(node: Node) -> str:
+    """The name of the first weight that a node reads other than through its activations, if any."""
     static = [arg for arg in node.inputs if Source.MEDIA not in arg.sources]
-    names = [each.args[0] for each in schedule(static) if each.op is ops.weight]
-    return names[0].removesuffix(".weight")[-52:] if names else ""
+    return next((each.args[0] for each in schedule(static) if each.op is ops.weight), "")
 
 
 def svg(nodes: Sequence[Node]) -> str:
@@ -45,7 +45,7 @@ def svg(nodes: Sequence[Node]) -> str:
     shown = [node for node in nodes if Source.MEDIA in node.sources and node.op not in quiet]
     rows: dict[Node, int] = {}
     shapes, count = [], 0
-    for start, length, times in folded([(node.op, node.shape[1:]) for node in shown]):
+    for start, length, times in folded([(node.op, node.shape[1:], bool(own_weight(node))) for node in shown]):
         # Whatever reads a block's last repeat is drawn as reading the one that is shown.
         rows |= {node: count + at % length for at, node in enumerate(shown[start : start + length * times])}
         if times > 1:
@@ -65,7 +65,7 @@ def svg(nodes: Sequence[Node]) -> str:
 
 def _box(node: Node, row: int) -> str:
     top, fill = row * _ROW + 4, "#cfe3f7" if node.op.cost(*node.args) else "#eeeeee"
-    texts = ((6, node.op.name), (116, repr(node.fact)), (290, _weights_of(node)))
+    texts = ((6, node.op.name), (116, repr(node.fact)), (290, own_weight(node).removesuffix(".weight")[-52:]))
     labels = "".join(f'<text x="{_LEFT + x}" y="{top + 13}">{escape(text)}</text>' for x, text in texts)
     return f'<rect x="{_LEFT}" y="{top}" width="{_WIDTH}" height="18" rx="4" fill="{fill}"/>{labels}'
 

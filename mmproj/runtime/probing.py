@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmproj.hir import Module, Node, ProjectionGraph, SizesLike, Source, ops, run_phases
-from mmproj.hir.node import schedule
+from mmproj.hir import Module, Node, ProjectionGraph, SizesLike, run_phases
+from mmproj.hir.drawing import own_weight
 from mmproj.runtime.binding import bind
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.plan import Plan
@@ -18,9 +18,7 @@ from mmproj.runtime.plan import Plan
 
 def describe(module: Module, node: Node) -> str:
     """A node as the module's listing numbers it, with the first weight that it reads."""
-    own = schedule([arg for arg in node.inputs if Source.MEDIA not in arg.sources])
-    weight = next((f" {each.args[0]}" for each in own if each.op is ops.weight), "")
-    return f"%{module.nodes.index(node)} {node.op.name}{weight}"
+    return f"%{module.nodes.index(node)} {node.op.name} {own_weight(node)}".strip()
 
 
 def _timed(device: torch.device, compute: Any) -> tuple[Tensor, float]:
