@@ -5,6 +5,8 @@ import os
 import pickle
 import shutil
 import sqlite3
+import subprocess
+import sys
 import tarfile
 from pathlib import Path
 
@@ -118,6 +120,15 @@ def test_a_list_of_paths(front, tmp_path, out, monkeypatch, spell):
     pictures = write_pictures(Path("été 写真"), 3)
     Path("list.txt").write_bytes(spell(list(pictures)))
     mmproj.embed(front(SMALL), "list.txt", out)
+    assert_holds(out, front(SMALL), pictures)
+
+
+def test_keys_do_not_depend_on_the_locale(tiny, front, tmp_path, out):
+    pictures = write_pictures(tmp_path / "été 写真", 2)
+    (tmp_path / "list.txt").write_text("\n".join(pictures), "utf-8")
+    job = "import sys, mmproj; mmproj.embed(mmproj.load(sys.argv[1], device='cpu', dtype='float32'), *sys.argv[2:])"
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    subprocess.run([sys.executable, "-c", job, tiny(SMALL), tmp_path / "list.txt", out], env=ascii_only, check=True)
     assert_holds(out, front(SMALL), pictures)
 
 

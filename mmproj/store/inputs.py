@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 import tarfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -57,13 +58,18 @@ def _lines(listing: Path) -> Iterator[Path]:
     with listing.open("rb") as file:
         encoding = json.detect_encoding(file.read(4))
     with listing.open(encoding=encoding, errors="surrogateescape") as lines:
-        for line in (line.rstrip("\n") for line in lines if line.strip()):
+        for line in (_as_file_name(line.rstrip("\n")) for line in lines if line.strip()):
             tidied = line.strip().strip("\"'")
             spellings = [Path(os.path.expanduser(text)) for text in (line, tidied, tidied.replace("\\", "/"))]  # noqa: PTH111
             places = (folder / path for folder in (Path(), listing.parent) for path in spellings)
             path = next(filter(os.path.exists, places), spellings[1])
             if not _is_system(path.name):
                 yield path
+
+
+def _as_file_name(text: str) -> str:
+    """Names on disk are UTF-8 even where the locale is not."""
+    return text.encode(errors="surrogateescape").decode(sys.getfilesystemencoding(), "surrogateescape")
 
 
 def _is_system(name: str) -> bool:
@@ -96,7 +102,7 @@ def unpacked(inputs: Iterable[Input]) -> Iterator[Input]:
             yield each
             continue
         try:
-            with tarfile.open(each.source, tarinfo=_StrictInfo) as archive:
+            with tarfile.open(each.source, tarinfo=_StrictInfo, encoding="utf-8") as archive:
                 while member := archive.next():
                     archive.members.clear()  # type: ignore[attr-defined]
                     name = PurePosixPath(member.name)

@@ -22,7 +22,7 @@ Key = str | int | os.PathLike[str]
 
 def key_text(key: Key) -> str:
     """A file name that is not valid Unicode is written with escapes."""
-    text = os.fspath(key) if isinstance(key, os.PathLike) else str(key)
+    text = os.fsencode(key).decode(errors="surrogateescape") if isinstance(key, os.PathLike) else str(key)
     return text.encode(errors="backslashreplace").decode()
 
 
