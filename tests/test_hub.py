@@ -3,6 +3,7 @@
 import hashlib
 import re
 import shutil
+import threading
 
 import huggingface_hub
 import pytest
@@ -22,6 +23,7 @@ PICTURE = photo(50, 70)
 class Hub:
     def __init__(self, folder):
         self.commits, self.main, self.sent, self.requests, self.fault = {FIRST: folder}, FIRST, 0, [], None
+        self._counting = threading.Lock()  # ranges are fetched on threads
 
     def __call__(self, request):
         self.requests.append(request)
@@ -52,7 +54,8 @@ class Hub:
             status, headers, data = 206, {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
             if self.fault == "cut" and len(data) > 20_000:
                 data = data[:-1]
-        self.sent += len(data) * file.endswith(".safetensors")
+        with self._counting:
+            self.sent += len(data) * file.endswith(".safetensors")
         return httpx.Response(status, headers=headers, content=data)
 
 
