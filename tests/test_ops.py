@@ -6,10 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmproj import GraphError
-from mmproj.hir import Module, ops
+from mmproj.hir import Module, Node, ops
 from mmproj.hir.node import OPS, evaluate
 from mmproj.runtime import cpu, cuda
 from mmproj.runtime.cpu import int8, kernels, onednn
+from mmproj.runtime.gathers import gather_call
 from tests.samples import error
 
 SIZES = ops.sizes(1)
@@ -38,6 +39,7 @@ def binary(name):
 
 # From two small numbers, a node of each op.
 EXAMPLES = {name: elementwise(name) for name in [*ops.ACTIVATIONS, "sin", "cos", "log", "log10", "sqrt", "softplus"]}
+EXAMPLES["delicate"] = lambda a, b: ops.delicate(rows(a, b))
 EXAMPLES |= {name: binary(name) for name in ["add", "sub", "mul", "truediv", "le", "eq"]}
 EXAMPLES |= {
     "floordiv": lambda a, b: ops.positions(LENGTHS).reshape(-1, 1) // (ops.arange(b) + a),
@@ -92,7 +94,8 @@ ONEDNN = {
     ),
     "pack": lambda a, b: kernels.pack(weight(a, b)),
     "fused_linear": lambda a, b: kernels.fused_linear(rows(2, a), kernels.pack(weight(b, a)), None, "silu"),
-    "linear_add": lambda a, b: kernels.linear_add(rows(a), kernels.pack(weight(b, a)), weight(b), rows(b)),
+    "linear_with": lambda a, b: kernels.linear_with(rows(a), kernels.pack(weight(b, a)), weight(b), "mul", rows(b)),
+    "lone_gelu_tanh": lambda a, b: kernels.lone_gelu_tanh(rows(a, 16 * b)),
     "attention_by_head": lambda a, b: kernels.attention_by_head(*(rows(a, b, times=90),) * 3, LENGTHS * 90, 0.5),
 }
 needs_onednn = pytest.mark.skipif(not onednn.available(), reason="there is no oneDNN")
@@ -138,6 +141,21 @@ def test_no_item_sees_its_neighbours(name, a, b, lengths):
     plain = run(node, lengths)[0]
     assert torch.equal(run(node, lengths, others_changed)[0][:first], plain[:first])
     assert torch.equal(run(node, lengths, first_changed)[0][first:], plain[first:])
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        EXAMPLES["frames"],
+        EXAMPLES["item_max"],
+        lambda a, b: ops.frames(x := EXAMPLES["mirror"](a, b), x.lengths, x.lengths // b + 1, size=a, hop=b, pad=b),
+    ],
+)
+@given(st.integers(1, 5), st.integers(1, 5), st.lists(st.integers(1, 9), min_size=1, max_size=4))
+def test_a_gather_equals_the_loop(example, a, b, lengths):
+    gather, args = gather_call(node := example(a, b))
+    values = (run(arg, lengths)[0] if isinstance(arg, Node) else arg for arg in args)
+    assert torch.equal(gather(*values), run(node, lengths)[0])
 
 
 @pytest.mark.parametrize(

@@ -53,8 +53,8 @@ def test_the_node_map_leads_to_equal_values(whisper):
 
 
 def test_an_unknown_phase_is_refused(whisper):
-    with pytest.raises(mmproj.GraphError, match="no phase 'fold'; this target has merge, precision"):
-        mmproj.transform(whisper[0], "cpu", stop_after="fold")
+    with pytest.raises(mmproj.GraphError, match="no phase 'fuse'; this target has merge, fold, precision"):
+        mmproj.transform(whisper[0], "cpu", stop_after="fuse")
 
 
 def test_pinned_sizes_give_the_same_result(tiny):

@@ -8,7 +8,8 @@ import torch
 
 from mmproj.hir import ops
 from mmproj.hir.module import Module, SizesLike
-from mmproj.hir.node import Args, Node, Source, Stage
+from mmproj.hir.node import Args, Node, Source, Stage, schedule
+from mmproj.hir.ops.elementwise import QUICK_GELU_SLOPE
 from mmproj.hir.rewrite import Rewritten, replay
 
 
@@ -51,17 +52,36 @@ def _bias(layer: Node) -> Node:
     return layer.args[2] or (ops.arange(layer.width) * 0).to(layer.dtype)
 
 
-def set_precision(module: Module, dtype: torch.dtype) -> Rewritten:
+def fold_quick_gelu(module: Module) -> Rewritten:
+    """Between two linear layers, quick_gelu is a silu once both are rescaled, and kernels can fuse a silu."""
+
+    def rule(node: Node, args: Args) -> Node | None:
+        if node.op is not ops.linear or args[0].op is not ops.ACTIVATIONS["quick_gelu"]:
+            return None
+        if (first := args[0].args[0]).op is not ops.linear:
+            return None
+        steeper = ops.linear(first.args[0], *(part and part * QUICK_GELU_SLOPE for part in first.args[1:]))
+        return ops.linear(ops.ACTIVATIONS["silu"](steeper), args[1] / QUICK_GELU_SLOPE, args[2])
+
+    return replay(module, rule)
+
+
+def delicate_part(module: Module) -> set[Node]:
+    return set(schedule(module.find(ops.delicate)))
+
+
+def set_precision(module: Module, dtype: torch.dtype, spare_delicate: bool = False) -> Rewritten:
     """Run the linear layers in `dtype`, and give the embeddings in it.
 
     Any other op works in the widest dtype among its activations. So what comes before the first layer stays
     float32, and so does a stretch that a builder starts with a cast.
     """
+    spared = delicate_part(module) if spare_delicate else set()
 
     def rule(node: Node, args: Args) -> Node | None:
         floats = [arg for arg in args if isinstance(arg, Node) and arg.dtype.is_floating_point]
         activations = [arg.dtype for arg in floats if Source.MEDIA in arg.sources]
-        if not activations or node.op in (ops.cast, ops.rotate):
+        if not activations or node in spared or node.op in (ops.cast, ops.rotate):
             return None
         working = (
             dtype if node.op in (ops.linear, ops.strided_conv) else max(activations, key=lambda kind: kind.itemsize)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from mmproj.hir import Module, Node, Stage
+from mmproj.runtime.gathers import gather_call
 
 
 class Slot(NamedTuple):
@@ -15,11 +16,13 @@ class Slot(NamedTuple):
     on_host: bool = False
 
 
-def _call_for(module: Module, node: Node, sealed: bool) -> tuple[Callable[..., Tensor], list[Any]]:
+def _call_for(module: Module, node: Node, compiled: bool) -> tuple[Callable[..., Tensor], list[Any]]:
+    if compiled and (gather := gather_call(node)):
+        return gather[0], [Slot(arg) if isinstance(arg, Node) else arg for arg in gather[1]]
     args = [
         Slot(arg, at in node.op.host_positions) if isinstance(arg, Node) else arg for at, arg in enumerate(node.args)
     ]
-    if not (sealed and (node.op.host or node.op.kernel)):
+    if not (compiled and (node.op.host or node.op.kernel)):
         return node.op.run, args
     from mmproj.runtime.sealing import sealed_call
 
@@ -31,17 +34,19 @@ def _call_for(module: Module, node: Node, sealed: bool) -> tuple[Callable[..., T
     return function, before + [arg for arg in args if isinstance(arg, Slot)]
 
 
-def lower(module: Module, sealed: bool = False) -> tuple[fx.GraphModule, list[Slot]]:
+def lower(module: Module, compiled: bool = False) -> tuple[fx.GraphModule, list[Slot]]:
     """The graph, which returns the module's outputs in order, and the slots that it takes."""
-    steps = (node for node in module.nodes if node.stage is Stage.RUN and not node.op.source)
-    calls = {node: _call_for(module, node, sealed) for node in steps}
     outputs = [Slot(node) for node in module.outputs.values()]
-    read = [*(arg for _, args in calls.values() for arg in args if isinstance(arg, Slot)), *outputs]
-    slots = list(dict.fromkeys(slot for slot in read if slot.node not in calls))
+    calls, read = {}, dict.fromkeys(outputs)
+    for node in reversed(module.nodes):  # backwards, since a gather may read past its input
+        if node.stage is Stage.RUN and not node.op.source and Slot(node) in read:
+            calls[node] = _call_for(module, node, compiled)
+            read |= dict.fromkeys(arg for arg in calls[node][1] if isinstance(arg, Slot))
+    slots = [slot for slot in reversed(read) if slot.node not in calls]
 
     graph = fx.Graph()
     values = {slot: graph.placeholder(f"{slot.node.op.name}_{number}") for number, slot in enumerate(slots)}
-    for node, (function, args) in calls.items():
+    for node, (function, args) in reversed(calls.items()):
         arguments = tuple(values[arg] if isinstance(arg, Slot) else arg for arg in args)
         values[Slot(node)] = graph.create_node("call_function", function, arguments, name=node.op.name)
         values[Slot(node)].meta["node"] = node

@@ -7,13 +7,12 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, fx
 
 from mmproj.errors import GraphError
 from mmproj.hir import Module, Node, Size, SizesLike, Stage, ops
 from mmproj.hir.facts import Dim, static
-from mmproj.runtime.buckets import fillers
+from mmproj.runtime.buckets import Buckets
 from mmproj.runtime.lowering import Slot, lower
 from mmproj.runtime.replay import Replayer
 from mmproj.runtime.target import Target
@@ -59,13 +58,12 @@ class Plan:
         self.hir, self.target, self._trained = hir, target, trained or {}
         self._per_item = {node.args[0] for node in hir.find(ops.per_item)}
         self._given = {node.args[0] for node in hir.find(ops.given)} - self._trained.keys()
-        self.lowered, self._slots = lower(hir, sealed=target.compile)
+        self.lowered, self._slots = lower(hir, compiled=target.compile)
         self._run = torch.compile(self.lowered) if target.compile else self.lowered.forward
-        # A replay freezes whatever the host decided, so it is for graphs that no loop over items steers: pictures'.
-        steered = len(hir.media.shape) == 1 or any(node.op.host for node in hir.nodes)
-        if recorder := None if steered else target.recorder():
-            varying = [at for at, slot in enumerate(self._slots) if slot.node.stage is not Stage.INITIALIZING]
-            self._run = Replayer(self._run, varying, recorder)
+        # A replay freezes whatever the host decided, so it is for graphs that no loop over items steers.
+        recorder = None if any(slot.on_host for slot in self._slots) else target.recorder()
+        self._replay = recorder and Replayer(self._run, [slot.node for slot in self._slots], Buckets(hir), recorder)
+        self._output_shapes = lru_cache(maxsize=16)(partial(_output_shapes, hir))
         self._parameters = {slot: initialize(slot) for slot in self._slots if slot.node.stage is Stage.INITIALIZING}
         layouts = [slot for slot in self._slots if slot.node.stage is Stage.LAYOUT]
         self._layout = lru_cache(maxsize=16)(partial(_layout, hir, target, layouts))
@@ -112,13 +110,8 @@ class Plan:
         return media.reshape(rows, *row)
 
     def _run_batch(self, sizes: tuple[Size, ...], inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
-        inputs = {name: self.target.upload(tensor) for name, tensor in inputs.items()}
-        if not (sizes and isinstance(self._run, Replayer)):
-            return self._run(*self._arguments(sizes, inputs))
-        ((name, pixels),), dummies = inputs.items(), fillers(sizes, lambda size: self.measure(size).media)
-        filled = F.pad(pixels, (0, 0, 0, sum(self.measure(size).media for size in dummies)))
-        results = self._run(*self._arguments((*sizes, *dummies), {name: filled}))
-        return tuple(result[: len(result) * len(pixels) // len(filled)] for result in results)
+        args = self._arguments(sizes, {name: self.target.upload(tensor) for name, tensor in inputs.items()})
+        return self._replay(args, self._output_shapes(sizes)) if self._replay else self._run(*args)
 
     def _arguments(self, sizes: tuple[Size, ...], inputs: Mapping[str, Tensor]) -> list[Tensor]:
         ready = self._parameters | self._layout(sizes, self.target.queue())
@@ -152,6 +145,10 @@ def _without_autocast(device: torch.device) -> torch.autocast:
 def _layout(hir: Module, target: Target, slots: list[Slot], sizes: tuple[Size, ...], _: Hashable) -> dict[Slot, Tensor]:
     values = hir.layout((slot.node for slot in slots), sizes)
     return {slot: value if slot.on_host else target.upload(value) for slot, value in zip(slots, values, strict=True)}
+
+
+def _output_shapes(hir: Module, sizes: tuple[Size, ...]) -> list[list[int]]:
+    return [hir.extents(output.shape, sizes) for output in hir.outputs.values()]
 
 
 def _row_bytes(hir: Module) -> dict[int | Dim, int]:

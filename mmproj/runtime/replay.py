@@ -8,6 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mmproj.hir import Node, Stage
+from mmproj.runtime.buckets import Buckets
+
 Run = Callable[..., tuple[Tensor, ...]]
 
 MOST_GRAPHS = 32
@@ -40,35 +43,41 @@ class Recorder:
 
 
 class Replayer:
-    """Calls `run` by replay. `varying` names the arguments that change between calls; the rest must not."""
+    """Calls `run`, whose arguments are the values of `nodes`, by replay on padded copies of those that vary."""
 
-    def __init__(self, run: Run, varying: Sequence[int], recorder: Recorder) -> None:
-        self._run, self._varying, self._recorder, self._lock = run, varying, recorder, threading.Lock()
+    def __init__(self, run: Run, nodes: Sequence[Node], buckets: Buckets, recorder: Recorder) -> None:
+        self._run, self._buckets, self._recorder, self._lock = run, buckets, recorder, threading.Lock()
+        self._varying = {at: node for at, node in enumerate(nodes) if node.stage is not Stage.INITIALIZING}
         self._graphs: OrderedDict[Hashable, tuple[dict[int, Tensor], Captured]] = OrderedDict()
 
-    def __call__(self, *args: Tensor) -> tuple[Tensor, ...]:
-        given = {at: _steady(args[at]) for at in self._varying}
-        key = tuple(tensor.shape for tensor in given.values())
+    def __call__(self, args: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+        """`shapes` are those of the results, without their padding."""
+        padded = {at: self._buckets.shape(node, tuple(args[at].shape)) for at, node in self._varying.items()}
+        key = tuple(padded.values())
         with self._lock:
             self._recorder.follow_last()
-            if key not in self._graphs:
+            # Buffers made in inference mode could not be written outside it.
+            with torch.inference_mode(False):
+                known = self._graphs.get(key)
+                inputs = known[0] if known else {at: args[at].new_empty(shape) for at, shape in padded.items()}
+            for at, buffer in inputs.items():
+                _fill(buffer, args[at])
+            if not known:
                 if len(self._graphs) == MOST_GRAPHS:
                     self._graphs.popitem(last=False)
-                inputs = {at: tensor.clone() for at, tensor in given.items()}
-                self._graphs[key] = (
-                    inputs,
-                    self._recorder.capture(self._run, [inputs.get(*each) for each in enumerate(args)]),
-                )
+                arguments = [inputs.get(*each) for each in enumerate(args)]
+                self._graphs[key] = known = inputs, self._recorder.capture(self._run, arguments)
             self._graphs.move_to_end(key)
-            inputs, captured = self._graphs[key]
-            for at, tensor in given.items():
-                inputs[at].copy_(tensor)
-            captured.replay()
-            return tuple(output.clone() for output in captured.outputs)  # the next replay overwrites them
+            replay, outputs = known[1]
+            replay()
+            # Copies, since the next replay overwrites the outputs.
+            return tuple(out[tuple(map(slice, shape))].clone() for out, shape in zip(outputs, shapes, strict=True))
 
 
-def _steady(tensor: Tensor) -> Tensor:
-    """The only int32 values are segments' ends. Empty segments bring their count to a power of two."""
-    if tensor.dtype != torch.int32:
-        return tensor
-    return torch.cat([tensor, tensor[-1:].expand((1 << len(tensor).bit_length()) - len(tensor))])
+def _fill(buffer: Tensor, value: Tensor) -> None:
+    """Zeros follow the value. The only int32 values are segments' ends, which go on with empty segments instead."""
+    if buffer.shape == value.shape:
+        buffer.copy_(value)
+    else:
+        buffer[: len(value)] = value
+        buffer[len(value) :] = value[-1] if value.dtype == torch.int32 else 0

@@ -19,7 +19,7 @@ class Target:
     dtype: torch.dtype
     compile: bool = False
     int8: bool = False
-    """Large matrix products are 8-bit, and all else is in `dtype`."""
+    """Large matrix products are 8-bit, and all else is in `dtype`, but for what the graph marks as delicate."""
 
     @staticmethod
     def computes(device: torch.device, dtype: torch.dtype) -> bool:
@@ -45,7 +45,7 @@ class Target:
         return None
 
     def phases(self) -> dict[str, Phase]:
-        return {"precision": partial(set_precision, dtype=self.dtype)}
+        return {"precision": partial(set_precision, dtype=self.dtype, spare_delicate=self.int8)}
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device)

@@ -58,7 +58,7 @@ def audio(config: Config, g: Builder) -> Node:
     steps = x.extent(1)
     x = (x + g.constant("positions", sinusoids(steps, tower.width))).reshape(-1, tower.width)
     x = rows_of(x, frames // chunk * steps + ceil_div(frames % chunk, 8))
-    x = tower.blocks(x, w, blocks_of(x.lengths, block * steps), key_bias=True)
+    x = tower.blocks(x, w, blocks_of(x.lengths, block * steps), whisper=False)
     x = g.output("features", layer_norm(x, w["ln_post"]))
     return mlp(x, *projector, tower.width, settings.positive("output_dim", 3584), tower.act)
 

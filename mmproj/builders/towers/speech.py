@@ -10,6 +10,10 @@ from mmproj.builders.mel import HOP
 from mmproj.config import Settings
 from mmproj.hir import Node, Op, ops
 
+_DELICATE_BLOCKS = {4: 3, 6: 4, 12: 7, 24: 12, 32: 28}
+"""Whisper picks a few quiet tokens to hold huge values, and slight rounding changes which. For each depth, the blocks
+that must be exact for every token to stay in place, as measured on OpenAI's weights."""
+
 
 class Speech(NamedTuple):
     width: int
@@ -57,11 +61,15 @@ class Speech(NamedTuple):
         kernel = w["weight"](self.width, x.width, 3).permute(0, 2, 1).reshape(-1, fields.width)
         return gelu(ops.linear(fields, kernel, w["bias"](self.width)))
 
-    def blocks(self, x: Node, w: Weights, segments: Node, key_bias: bool = False) -> Node:
+    def blocks(self, x: Node, w: Weights, segments: Node, whisper: bool = True) -> Node:
+        """A tower that does not descend from Whisper has a bias on its keys."""
         x = x.to(torch.float32)  # a few channels of the residual grow huge, and 16 bits would round the rest away
-        for block in (w["layers"][number] for number in range(self.depth)):
+        for number in range(self.depth):
+            block = w["layers"][number]
             normed = layer_norm(x, block["self_attn_layer_norm"])
-            x = x + self_attention(normed, block["self_attn"], self.heads, segments, key_bias)
+            x = x + self_attention(normed, block["self_attn"], self.heads, segments, key_bias=not whisper)
             normed = layer_norm(x, block["final_layer_norm"])
             x = x + mlp(normed, block["fc1"], block["fc2"], self.hidden, self.width, self.act)
+            if whisper and number + 1 == _DELICATE_BLOCKS.get(self.depth, self.depth):
+                x = ops.delicate(x)
         return x

@@ -1,6 +1,20 @@
 """The ops. Each is one torch function beside the rule for its fact."""
 
-from mmproj.hir.ops.elementwise import ACTIVATIONS, add, cast, clamp, cos, eq, log, log10, sin, softplus, sqrt
+from mmproj.hir.ops.elementwise import (
+    ACTIVATIONS,
+    add,
+    cast,
+    clamp,
+    cos,
+    delicate,
+    eq,
+    log,
+    log10,
+    mul,
+    sin,
+    softplus,
+    sqrt,
+)
 from mmproj.hir.ops.inputs import Constant, arange, constant, given, guard, media, per_item, sizes, weight
 from mmproj.hir.ops.neural import (
     attention,
@@ -19,8 +33,8 @@ from mmproj.hir.ops.shapes import argsort, concat, narrow, permute, reduce, resh
 
 __all__ = [
     "ACTIVATIONS", "Constant", "add", "arange", "argsort", "attention", "cast", "clamp", "concat", "constant", "cos",
-    "eq", "frames", "given", "guard", "item_max", "last_rows", "layer_norm", "linear", "local_attention", "log",
-    "log10", "matmul", "media", "mirror", "narrow", "per_item", "permute", "positions", "power", "prepend",
-    "query_attention", "reduce", "reshape", "rms_norm", "rotate", "sin", "sizes", "softplus", "spread", "sqrt",
-    "starts", "strided_conv", "take", "trim", "weight",
+    "delicate", "eq", "frames", "given", "guard", "item_max", "last_rows", "layer_norm", "linear", "local_attention",
+    "log", "log10", "matmul", "media", "mirror", "mul", "narrow", "per_item", "permute", "positions", "power",
+    "prepend", "query_attention", "reduce", "reshape", "rms_norm", "rotate", "sin", "sizes", "softplus", "spread",
+    "sqrt", "starts", "strided_conv", "take", "trim", "weight",
 ]  # fmt: skip

@@ -56,10 +56,11 @@ log10 = _unary("log10", torch.log10)
 sqrt = _unary("sqrt", torch.sqrt)
 softplus = _unary("softplus", F.softplus)
 
+QUICK_GELU_SLOPE = 1.702
 ACTIVATIONS = {
     "gelu": _unary("gelu", F.gelu),
     "gelu_tanh": _unary("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
-    "quick_gelu": _unary("quick_gelu", lambda x: x * torch.sigmoid(x * 1.702)),
+    "quick_gelu": _unary("quick_gelu", lambda x: x * torch.sigmoid(x * QUICK_GELU_SLOPE)),
     "relu": _unary("relu", F.relu),
     "sigmoid": _unary("sigmoid", torch.sigmoid),
     "silu": _unary("silu", F.silu),
@@ -75,6 +76,12 @@ def _clamp_fact(x: Node, low: Node | float | None, high: Node | float | None) ->
 @op(_clamp_fact)
 def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     return x.clamp(low, high)
+
+
+@op(_floats)
+def delicate(x: Tensor) -> Tensor:
+    """Marks a value that slight rounding, anywhere on the way to it, can change by much."""
+    return x
 
 
 @op(lambda x, dtype: Fact(dtype, x.shape))

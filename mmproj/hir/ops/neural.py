@@ -85,10 +85,11 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     A head is cut into groups, and a group's first half is paired with its second.
     """
-    a, b = x.float().unflatten(-1, (cos.shape[1], 2, -1)).unbind(-2)
-    cos, sin = cos[:, None], sin[:, None]
-    turned = torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)
-    return torch.stack([half.to(x.dtype) for half in turned], -2).flatten(2)
+    halves = x.float().unflatten(-1, (cos.shape[1], 2, -1))
+    turned = halves * cos[:, None, :, None]
+    turned[..., 0, :].addcmul_(halves[..., 1, :], sin[:, None], value=-1)
+    turned[..., 1, :].addcmul_(halves[..., 0, :], sin[:, None])
+    return turned.flatten(2).to(x.dtype)
 
 
 def _heads_fact(q: Node, k: Node, v: Node) -> Fact:

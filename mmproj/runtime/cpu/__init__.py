@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from mmproj.hir import Phase
-from mmproj.hir.passes import merge_projections
+from mmproj.hir.passes import fold_quick_gelu, merge_projections
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.int8 import quantise_products
 from mmproj.runtime.cpu.kernels import choose_kernels
@@ -23,7 +23,7 @@ class Cpu(Target):
         return 16 << 20
 
     def phases(self) -> dict[str, Phase]:
-        phases: dict[str, Phase] = {"merge": merge_projections, **super().phases()}
+        phases: dict[str, Phase] = {"merge": merge_projections, "fold": fold_quick_gelu, **super().phases()}
         if self.int8:
             phases["int8"] = quantise_products
         if onednn.available() and self.computes(self.device, self.dtype):

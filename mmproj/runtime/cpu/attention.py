@@ -13,8 +13,10 @@ from mmproj.runtime.cpu.onednn import product
 
 _SHORT_SEGMENT = 384
 """Below this, a product per head is too small to pay for its call."""
-_SCORES = 2_500_000
+_SCORES = 4_000_000
 """The scores that are held at once."""
+_BLOCK = 64
+"""oneDNN shares rows among threads in blocks of this many."""
 _OFFSET = 68.0
 """Takes scores far below zero, while their exponentials stay well inside float32."""
 
@@ -34,29 +36,34 @@ def attention_by_head(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: 
     return result
 
 
-def _centred(k: Tensor, factor: float) -> Tensor:
-    """Softmax ignores what all keys share. Without it, scores are smaller and each row's average zero."""
-    return torch.add(k.mean(-2, keepdim=True) * -factor, k, alpha=factor).contiguous()
+def _scaled(q: Tensor, factor: float) -> Tensor:
+    return torch.mul(q, factor, out=q.new_empty(q.shape))
+
+
+def _centred(k: Tensor) -> Tensor:
+    """Softmax ignores what all keys share. Without it, scores are smaller, and a sample of each row averages zero."""
+    shared = k[..., :: math.isqrt(k.shape[-2]), :].mean(-2, keepdim=True)
+    return torch.sub(k, shared, out=k.new_empty(k.shape))
 
 
 def _attend_short(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-    scores = q @ _centred(k, scale).mT
+    scores = _scaled(q, scale) @ _centred(k).mT
     out.copy_(torch.softmax(scores, -1, out=scores) @ v)
 
 
 def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     """One segment, [heads, rows, width]: two matrix products a head, and a softmax that never seeks its maximum.
 
-    A row's scores average zero, so its largest exponential is at least 1 and the sum cannot underflow. A head
-    whose sum grows too large is redone.
+    Some of a row's scores average zero, so its largest exponential is at least 1 and the sum cannot underflow.
+    A head whose sum grows too large is redone.
     """
     heads, length, _ = q.shape
     exact = q.dtype == torch.float32
     factor = scale * math.log2(math.e) if exact else scale
-    keys = _centred(k, factor)
-    queries, values, sums = q.contiguous(), v.contiguous(), q.new_empty((heads, length))
+    queries, keys, values = _scaled(q, factor), _centred(k), v.contiguous().mT
+    totals, sums = q.new_empty(q.shape), q.new_empty((heads, length))
     offsets = q.new_full((length,), -_OFFSET)
-    step = math.ceil(length / math.ceil(length**2 / _SCORES))
+    step = _BLOCK * math.ceil(length / math.ceil(length**2 / _SCORES) / _BLOCK)
     for head in range(heads):
         for rows in (slice(start, start + step) for start in range(0, length, step)):
             if exact:
@@ -64,8 +71,8 @@ def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
             else:  # Far below zero a sigmoid is the exponential, and oneDNN applies it before the scores are rounded.
                 weights = product(queries[head, rows], keys[head], offsets, "sigmoid")
             torch.sum(weights, -1, out=sums[head, rows])
-            out[head, rows] = product(weights, values[head].T)
-    out /= sums[..., None]
+            totals[head, rows] = product(weights, values[head])
+    torch.div(totals, sums[..., None], out=out)
     for head, largest in enumerate(sums.amax(1).tolist()):
         if not largest < (2.0**100 if exact else 2.0**-9):
             one = (None, slice(head, head + 1))

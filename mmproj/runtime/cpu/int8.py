@@ -7,21 +7,23 @@ in the product.
 
 import math
 from functools import reduce
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
-from mmproj.hir import Fact, Module, Node, Rewritten, Source, Stage, ops, replay
+from mmproj.hir import Fact, Module, Node, Rewritten, Stage, ops, replay
 from mmproj.hir.node import Args, op
+from mmproj.hir.passes import delicate_part
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.kernels import pack
 
-_BLOCK = 64
+_BLOCK = 32
 NARROWEST = 640
 """In a narrower layer, turning and rounding the activations costs all that the product gains."""
+_EARLY = 0.45
+"""The share of a tower's weights that stays unrounded. It picks a few tokens to hold huge values, by close calls."""
 _TINY = 1e-30
-_ROUNDER = 1.5 * 2**23 + 128
-"""Adding it to a float32 leaves the value, rounded and with its zero at 128, in the lowest byte."""
 
 
 @op(lambda weight: Fact(torch.float32, weight.shape[:1]))
@@ -41,10 +43,15 @@ def quantise(weight: Tensor, scales: Tensor) -> Tensor:
 )
 def int8_linear(x: Tensor, turn: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     turned = onednn.product(x.reshape(-1, turn.shape[0]), turn).view(x.shape)
-    steps = (turned.abs().amax(-1, keepdim=True).clamp_(min=_TINY) / 126).float()  # 126 leaves room for rounding
-    levels = turned.float().mul_(steps.reciprocal()).add_(_ROUNDER).view(torch.int32).to(torch.uint8)
-    sums, steps = onednn.int8_product(levels, weight, scales, x.dtype), steps.to(x.dtype)
+    steps = _peaks(turned).clamp_(min=_TINY).div_(126)  # 126 leaves room for rounding
+    levels = turned.div_(steps).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
+    sums = onednn.int8_product(levels, weight, scales, x.dtype)
     return sums.mul_(steps) if bias is None else torch.addcmul(bias, sums, steps, out=sums)
+
+
+def _peaks(x: Tensor) -> Tensor:
+    """Each row's largest magnitude. The bits of magnitudes sort as integers, which torch compares far sooner."""
+    return x.abs().view(torch.int16 if x.itemsize == 2 else torch.int32).amax(-1, keepdim=True).view(x.dtype)
 
 
 def _hadamard(size: int) -> Node:
@@ -52,13 +59,20 @@ def _hadamard(size: int) -> Node:
     return ops.constant(ops.Constant.of("hadamard", reduce(torch.kron, [pair] * int(math.log2(size)))))
 
 
+def _late_layers(module: Module) -> list[Node]:
+    layers = [node for node in module.find(ops.linear) if node.stage is Stage.RUN]
+    *starts, total = accumulate((layer.args[0].width * layer.width for layer in layers), initial=0)
+    return [layer for layer, start in zip(layers, starts, strict=True) if start > total * _EARLY]
+
+
 def quantise_products(module: Module) -> Rewritten:
-    """The first layer reads the media itself, and stays as it is."""
+    """The early layers stay as they are, and so does the graph's delicate part."""
+    chosen = set(_late_layers(module)) - delicate_part(module)
 
     def rule(node: Node, args: Args) -> Node | None:
         if node.op is ops.ACTIVATIONS["gelu_tanh"] and args[0].op is int8_linear:
             return ops.ACTIVATIONS["gelu"](*args)  # six times as fast in torch, and within 5e-4 of it
-        if node.op is not ops.linear or node.stage is not Stage.RUN or Source.WEIGHTS not in args[0].sources:
+        if node not in chosen:
             return None
         x, weight, bias = args
         if (size := math.gcd(x.width, _BLOCK)) < 4 or min(x.width, node.width) < NARROWEST:
@@ -66,6 +80,6 @@ def quantise_products(module: Module) -> Rewritten:
         turn = _hadamard(size)
         turned = ops.matmul(weight.to(torch.float32).reshape(-1, size), turn / size).reshape(-1, x.width)
         scales = channel_scales(turned)
-        return int8_linear(x, turn.to(x.dtype), pack(quantise(turned, scales)), scales, bias)
+        return int8_linear(x, pack(turn.to(x.dtype)), pack(quantise(turned, scales)), scales, bias)
 
     return replay(module, rule)

@@ -10,6 +10,8 @@ from mmproj.hir.node import Args, op
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.attention import attention_by_head
 
+_LANES = 16
+
 
 @op(lambda weight: replace(weight.fact, value=None))
 def pack(weight: Tensor) -> Tensor:
@@ -28,9 +30,17 @@ def fused_linear(
     return onednn.product(x, weight, bias, then, *(bound.item() for bound in (low, high) if bound is not None))
 
 
-@op(lambda *args: ops.add.fact(ops.linear(*args[:3]), args[3]), cost=ops.linear.cost, kernel=True)
-def linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor) -> Tensor:
-    return onednn.product_plus(x, weight, bias, residual)
+@op(lambda *args: ops.add.fact(ops.linear(*args[:3]), args[4]), cost=ops.linear.cost, kernel=True)
+def linear_with(x: Tensor, weight: Tensor, bias: Tensor | None, how: str, other: Tensor) -> Tensor:
+    """The product plus a residual, or times a gate."""
+    return onednn.product_with(x, weight, bias, how, other)
+
+
+@op(lambda x: x.fact, kernel=True)
+def lone_gelu_tanh(x: Tensor) -> Tensor:
+    """oneDNN's is so much quicker than torch's that it pays for the product with an identity which leads to it."""
+    identity = torch.eye(_LANES, dtype=x.dtype, device=x.device)
+    return onednn.product(x.reshape(-1, _LANES), identity, None, "gelu_tanh").view(x.shape)
 
 
 @op(lambda *args: ops.strided_conv.fact(*args[:4]), cost=ops.strided_conv.cost, kernel=True)
@@ -78,10 +88,12 @@ def choose_kernels(module: Module, by_head: bool) -> Rewritten:
             return fused_linear(*args[0].args[:3], "clamp", *args[1:]) if is_fusable(0) else scalar_clamp(*args)
         if node.op.name in onednn.EPILOGUES and is_fusable(0):
             return fused_linear(*args[0].args[:3], node.op.name)
-        if node.op is ops.add:
+        if node.op is ops.ACTIVATIONS["gelu_tanh"] and node.width % _LANES == 0:
+            return lone_gelu_tanh(*args)
+        if node.op in (ops.add, ops.mul):
             for product, other in ((1, args[0]), (0, args[1])):
                 if is_fusable(product) and isinstance(other, Node) and other.fact == args[product].fact:
-                    return linear_add(*args[product].args[:3], other)
+                    return linear_with(*args[product].args[:3], node.op.name, other)
         if node.op is ops.rms_norm:
             return lean_rms_norm(*args)
         return attention_by_head(*args) if node.op is ops.attention and by_head else None

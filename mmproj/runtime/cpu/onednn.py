@@ -43,8 +43,9 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, then: str | N
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, numbers, algorithm)
 
 
-def product_plus(x: Tensor, weight: Tensor, bias: Tensor | None, other: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, "add")
+def product_with(x: Tensor, weight: Tensor, bias: Tensor | None, how: str, other: Tensor) -> Tensor:
+    """`how` is "add" or "mul"."""
+    return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, how)
 
 
 def strided_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int, then: str | None) -> Tensor:
