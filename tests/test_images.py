@@ -4,6 +4,7 @@ import io
 import os
 import struct
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pillow_heif
@@ -13,6 +14,7 @@ from PIL import Image, ImageFile, ImageOps
 
 from mmproj import MediaError, load_image
 from mmproj.media.image import image_size
+from mmproj.media.pillow_limit import our_limit
 from tests.samples import gradient, photo, saved
 
 RGB = gradient()
@@ -160,6 +162,7 @@ def test_every_form_of_transparency_goes_on_white():
 
 
 def test_a_transparent_colour_at_other_depths():
+    assert load_image(png(2, 1, 2, 0, b"\0\x60", tRNS=b"\0\1"))[0, :, 0].tolist() == [255, 170]
     assert load_image(png(2, 1, 4, 0, b"\0\x53", tRNS=b"\0\5"))[0, :, 0].tolist() == [255, 51]
     assert load_image(png(2, 1, 16, 2, b"\0" + b"\x12\x34" * 3 + b"\x34\x12" * 3, tRNS=b"\x12\x34" * 3))[
         0, :, 0
@@ -262,12 +265,19 @@ def test_a_list_may_name_one_open_file_many_times(front):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF", "WEBP", "GIF", "AVIF"])
 def test_pillows_global_limit_is_neither_applied_nor_changed(monkeypatch, format):
     data = saved(RGB, format)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     assert load_image(data).shape == RGB.shape
-    assert Image.MAX_IMAGE_PIXELS == 10
+    with pytest.raises(Image.DecompressionBombError):
+        Image.open(io.BytesIO(data))
+
+
+def test_other_threads_keep_pillows_limit_while_we_read(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with our_limit(), ThreadPoolExecutor() as pool, pytest.raises(Image.DecompressionBombError):
+        pool.submit(Image.open, io.BytesIO(saved(RGB, "JPEG"))).result()
 
 
 def test_reading_heic_registers_nothing_with_pillow(monkeypatch):

@@ -22,7 +22,7 @@ def numbers(video):
 @pytest.mark.parametrize(("format", "codec"), [*KINDS, ("avi", "mjpeg"), ("avi", "libx264"), ("mpegts", "libx264")])
 @pytest.mark.parametrize("count", [1, 3, 7, 60])
 def test_frames_are_spread_evenly_with_their_times(format, codec, count):
-    setup = (lambda stream: setattr(stream, "pix_fmt", "yuvj420p")) if codec == "mjpeg" else None
+    setup = (lambda stream: setattr(stream.codec_context, "pix_fmt", "yuvj420p")) if codec == "mjpeg" else None
     video, wanted = (
         load_video(encoded_video(FRAMES, 30, format, codec, setup=setup), count),
         [n * 60 // count for n in range(count)],
@@ -123,3 +123,9 @@ def test_a_truncated_file_is_refused(format, options):
 def test_bad_input_names_its_cause(source, cause):
     with pytest.raises(MediaError, match=cause):
         load_video(source)
+
+
+def test_tags_in_an_old_encoding_do_no_harm():
+    clean = encoded_video(numbered_frames(4), setup=lambda stream: stream.metadata.update(handler_name="cafe au lait"))
+    latin = clean.replace(b"cafe au lait", "café au lait".encode("latin-1"))
+    assert latin != clean and np.array_equal(load_video(latin).frames, load_video(clean).frames)

@@ -20,7 +20,7 @@ def open_container(file: IO[bytes], kind: str) -> Iterator[InputContainer]:
     file.seek(0)
     source: Any = Nameless(file)
     try:
-        container = av.open(source, "r", options={"format_whitelist": _FORMATS}, metadata_errors="ignore")
+        container = av.open(source, "r", options={"format_whitelist": _FORMATS})
     except av.FFmpegError as error:
         raise MediaError(f"not {kind}, or truncated before its index") from error
     try:
@@ -46,7 +46,7 @@ def packets(container: InputContainer, stream: Stream) -> Iterator[Any]:
         if packet.size and packet.pts is not None and packet.time_base:
             end = float((packet.pts + (packet.duration or 0)) * packet.time_base)
             reached, longest = max(reached, end), max(longest, end - reached if reached else 0)
-        if packet.size and packet.stream.index == stream.index:
+        if packet.size and packet.stream_index == stream.index:
             yield packet
     # The last packet may not say how long it lasts.
     if reached + longest + 0.15 < (stated := _stated_seconds(container, stream)):

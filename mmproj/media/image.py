@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from mmproj.errors import MediaError
+from mmproj.media.pillow_limit import our_limit, unlimit_avif
 from mmproj.media.pixels import Pixels, canvas, channels_last, check_size, of_array, of_image, rgb, turned
 from mmproj.media.source import File, blaming, is_file, lock_for, name_of, opened
 
@@ -33,10 +34,10 @@ _TURNS = {
     8: (True, True, False),
 }
 
-# Pillow brings a PNG's pixels to 8 bits, but not its transparent colour.
+# Pillow brings a PNG's pixels to 8 bits, but not always its transparent colour. A grey's low bits hold it either way.
 _KEY_DEPTHS: dict[str, Callable[[Any], Any]] = {
-    "L;2": lambda grey: grey * 85,
-    "L;4": lambda grey: grey * 17,
+    "L;2": lambda grey: grey % 4 * 85,
+    "L;4": lambda grey: grey % 16 * 17,
     "RGB;16B": lambda colour: tuple(channel >> 8 for channel in colour),
 }
 
@@ -76,7 +77,7 @@ def _as_image(source: object) -> Iterator[Image.Image]:
             with lock_for(source):
                 yield _checked(source)
         elif is_file(source):
-            with opened(source) as file:
+            with opened(source) as file, our_limit():
                 yield _checked(open_image(file))
         else:
             raise MediaError("not an image: give a path, bytes, a file object, a PIL image, an array or a tensor")
@@ -86,8 +87,9 @@ def _as_image(source: object) -> Iterator[Image.Image]:
         raise MediaError(f"truncated or damaged image ({error or 'its file was closed'})") from error
 
 
+@our_limit()
 def open_image(file: IO[bytes]) -> ImageFile.ImageFile:
-    """Ask Pillow's decoders in turn. `Image.open` would apply a global limit that 200 MP photos exceed."""
+    """Ask Pillow's decoders in turn. Unlike `Image.open`, this tells a damaged file from one that none claims."""
     start, refusal = file.read(16), None
     for decode, accepts in _decoders():
         if accepts is None or accepts(start) is True:
@@ -139,9 +141,8 @@ def _decode(image: Any) -> Pixels:
             return pixels
     elif image.format in ("PNG", "GIF", "BMP", "PPM", "TIFF"):
         image.load_read = _strict(getattr(image, "load_read", image.fp.read))
-    if image.format == "TIFF":  # it applies the global limit again unless it is given its memory
-        stored = image.tag_v2[ExifTags.Base.ImageWidth], image.tag_v2[ExifTags.Base.ImageLength]
-        image.im = Image.new(image.mode, stored).im
+    elif image.format == "AVIF":
+        unlimit_avif(image)
     if image.format == "PNG" and "transparency" in image.info and (to_8_bits := _KEY_DEPTHS.get(image.tile[0].args)):
         image.info["transparency"] = to_8_bits(image.info["transparency"])
     return of_image(image)

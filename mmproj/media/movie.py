@@ -21,10 +21,11 @@ class Movie:
         self._container, self._stream = container, main_stream(container, "video")
         if self._stream is None:
             raise MediaError("not a video: it has no picture track")
-        check_size(self._stream.height or 1, self._stream.width or 1, "its frames are")
+        codec = self._stream.codec_context
+        check_size(codec.height or 1, codec.width or 1, "its frames are")
         if self._stream.frames > MAX_FRAMES:
             raise MediaError(f"its {self._stream.frames} frames are past the limit of {MAX_FRAMES}; split it")
-        self._stream.thread_type = "AUTO"
+        codec.thread_type = "AUTO"
         # AVI stores no times, and FFmpeg's stand-ins follow the order of decoding. Its frames are counted instead.
         self._counted = container.format.name == "avi"
         first, end = self._scan()
@@ -81,7 +82,7 @@ class Movie:
         self._wanted = set(wanted)
         for stamp in wanted:
             key = max(bisect_right(self._keys, stamp) - 1, 0)
-            if frame is None or (self._keys and self._keys[key] > frame.pts):
+            if frame is None or (self._keys and self._keys[key] > self._fed):
                 frames, frame = self._start(key, stamp)
             while frame.pts < stamp:
                 if (frame := next(frames, None)) is None:
@@ -99,7 +100,10 @@ class Movie:
 
     def _decoded(self) -> Iterator[Any]:
         codec, counted = self._stream.codec_context, iter(self._stamps)
+        self._fed = self._stamps[0]
+        """How far the decoder has been fed, which is ahead of its frames. A seek would throw that work away."""
         for packet in self._container.demux(self._stream):
+            self._fed = max(self._fed, packet.pts or self._fed)
             if codec.name == "h264" and not self._counted:  # a frame that nothing refers to need not be decoded
                 codec.skip_frame = "DEFAULT" if packet.pts in self._wanted else "NONREF"
             for frame in packet.decode():
