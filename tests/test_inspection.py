@@ -56,7 +56,7 @@ def test_a_comparison_points_at_the_guilty_node_alone(front, monkeypatch):
     ours = front("llava-odd")
     graph, inputs = mmproj.build_vision_projection_graph(ours.config), mmproj.graph_inputs(ours.config, "image")
     assert mmproj.compare(graph, ours.checkpoint, *inputs, device="cpu").guilty is None
-    monkeypatch.setattr(attention, "_centred", lambda k, factor: k * factor * 1.5)
+    monkeypatch.setattr(attention, "_attend_short", lambda scale, *x, real=attention._attend_short: real(2 * scale, *x))
     comparison = mmproj.compare(graph, ours.checkpoint, *inputs, device="cpu")
     assert [node for node, error in comparison.errors.items() if error > 1e-4] == graph.hir.find(ops.attention)
     assert comparison.guilty is graph.hir.find(ops.attention)[0] and "attention is the first node" in repr(comparison)

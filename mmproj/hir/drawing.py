@@ -40,8 +40,8 @@ def own_weight(node: Node) -> str:
 
 
 def svg(nodes: Sequence[Node]) -> str:
-    """Reshapes and casts are left out. Arcs on the left join a node to inputs that are not just above it."""
-    quiet = (ops.reshape, ops.cast, ops.narrow)
+    """Reshapes, casts and marks are left out. Arcs on the left join a node to inputs that are not just above it."""
+    quiet = (ops.reshape, ops.cast, ops.narrow, ops.delicate)
     shown = [node for node in nodes if Source.MEDIA in node.sources and node.op not in quiet]
     rows: dict[Node, int] = {}
     shapes, count = [], 0
