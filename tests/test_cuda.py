@@ -149,7 +149,7 @@ def test_a_gpu_run_never_waits_for_the_device(tiny, front, name, modality):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "modality"), [("qwen2_5_vl", "image"), ("whisper", "audio")])
+@pytest.mark.parametrize(("name", "modality"), [("qwen2_5_vl", "image"), ("whisper", "audio"), ("gemma4", "audio")])
 def test_the_compiled_gpu_path_agrees(tiny, front, name, modality):
     compiled = mmproj.load(tiny(name), dtype="bfloat16", compile=True)
     items = sources(modality) + sources(modality, 2)

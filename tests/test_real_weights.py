@@ -10,7 +10,7 @@ from transformers.video_utils import load_video
 import mmproj
 from mmproj.media import resize
 from mmproj.reference import Reference
-from mmproj.runtime.cpu import onednn
+from mmproj.runtime.cpu import int8, onednn
 from tests.samples import encoded_video, error, photo, voice
 
 pytestmark = pytest.mark.hub
@@ -61,15 +61,21 @@ def test_resizing_as_a_gpu_would_is_within_the_error_of_bfloat16(monkeypatch):
 
 
 @pytest.mark.skipif(not onednn.has_int8(), reason="this CPU has no VNNI")
-def test_int8_stays_close():
-    pictures = [photo(400, 600, "coffee"), photo(191, 384, "page")]
-    fronts = (
-        mmproj.load(SMOLVLM, device="cpu", dtype=dtype, do_image_splitting=False) for dtype in ("int8", "float32")
-    )
+@pytest.mark.parametrize(
+    ("model", "modality", "items", "options"),
+    [
+        (SMOLVLM, "image", [photo(400, 600, "coffee"), photo(191, 384, "page")], {"size": {"longest_edge": 1024}}),
+        ("openai/whisper-small", "audio", [(voice(480_000), 16_000), (voice(90_000, seed=1), 16_000)], {}),
+    ],
+    ids=["smolvlm", "whisper"],
+)
+def test_int8_stays_close(model, modality, items, options):
+    fronts = [mmproj.load(model, device="cpu", dtype=dtype, **options) for dtype in ("int8", "float32")]
     cosines = torch.cosine_similarity(
-        *(torch.cat([e.tensor.float() for e in front.encode_image(pictures)]) for front in fronts)
+        *(torch.cat([each.tensor.float() for each in front.encode(modality, items)]) for front in fronts)
     )
-    assert 0.999 <= cosines.mean() < 0.9999 and cosines.min() >= 0.99
+    assert fronts[0].pipeline(modality).plan.hir.find(int8.int8_linear)
+    assert cosines.mean() >= 0.999 and cosines.min() >= 0.99
 
 
 def test_smolvlm2_video(tmp_path):

@@ -10,7 +10,7 @@ from mmproj.geometry import View
 from mmproj.hir import ops
 from mmproj.media.resize import render
 from mmproj.runtime import binding, buckets, cuda, replay
-from tests.inputs import graph_inputs
+from tests.inputs import graph_inputs, sources
 from tests.samples import error, photo, voice
 from tests.tiny import CASES
 
@@ -97,6 +97,13 @@ def test_a_compiled_front_end_still_streams(tiny, front, request):
     wanted, _ = front("gemma4", "float16").encode_audio((clip, 16_000)).tensor, request.getfixturevalue("tape")
     stream = mmproj.load(tiny("gemma4"), device="cpu", dtype="float16", compile=True).stream_audio(16_000)
     assert error(torch.cat([stream.push(clip), stream.finish()]), wanted) < 5e-3
+
+
+def test_inductor_compiles_the_gathers(tiny, front):
+    torch.compiler.reset()
+    clips, compiled = sources("audio"), mmproj.load(tiny("whisper"), device="cpu", dtype="float32", compile=True)
+    for result, wanted in zip(compiled.encode_audio(clips), front("whisper").encode_audio(clips), strict=True):
+        assert error(result.tensor, wanted.tensor) < 1e-4
 
 
 def test_graphs_that_the_host_steers_are_never_replayed(tiny, front, request):

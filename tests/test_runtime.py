@@ -10,9 +10,9 @@ import mmproj
 from mmproj import builders
 from mmproj.hir import Source, ops
 from mmproj.hir.node import evaluate
-from mmproj.runtime.cpu import onednn
+from mmproj.runtime.cpu import blocks, kernels, onednn
 from mmproj.runtime.weights import checked
-from tests.inputs import graph_inputs
+from tests.inputs import graph_inputs, sources
 from tests.samples import error, photo, voice
 from tests.tiny import CASES
 
@@ -98,6 +98,25 @@ def test_a_large_call_runs_in_bounded_batches(whisper, monkeypatch):
     together = run(torch.cat(clips), [len(clip) for clip in clips])
     assert 1 < len(batches) < 9
     assert error(together, torch.cat([run(clip, [len(clip)]) for clip in clips])) < 1e-4
+
+
+@pytest.mark.parametrize(("name", "modality"), CASES)
+def test_blocks_of_rows_give_the_same_result(tiny, front, monkeypatch, name, modality):
+    inputs, counts = sources(modality), []
+    wanted = front(name).encode(modality, inputs)
+    monkeypatch.setattr(blocks, "_BYTES", 0)
+    monkeypatch.setattr(blocks, "_ROWS", 3)
+    monkeypatch.setattr(blocks, "even_blocks", lambda *args: counts.append(args) or onednn.even_blocks(*args))
+    results = mmproj.load(tiny(name), device="cpu", dtype="float32").encode(modality, inputs)
+    assert max(error(a.tensor, b.tensor) for a, b in zip(results, wanted, strict=True)) < 1e-5
+    assert counts or not front(name).pipeline(modality).plan.hir.find(kernels.attention_by_head)
+
+
+def test_quick_gelu_becomes_an_activation_that_kernels_fuse(tiny):
+    graph = mmproj.build_vision_projection_graph(mmproj.load_config(tiny("qwen2_vl")))
+    folded = mmproj.transform(graph, "cpu", stop_after="fold").hir
+    quick, silu = ops.ACTIVATIONS["quick_gelu"], ops.ACTIVATIONS["silu"]
+    assert len(folded.find(silu)) == len(graph.hir.find(quick)) > 0 and not folded.find(quick)
 
 
 def test_a_plan_keeps_its_own_weights(whisper):

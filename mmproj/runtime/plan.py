@@ -59,7 +59,7 @@ class Plan:
         self._per_item = {node.args[0] for node in hir.find(ops.per_item)}
         self._given = {node.args[0] for node in hir.find(ops.given)} - self._trained.keys()
         self.lowered, self._slots = lower(hir, compiled=target.compile)
-        self._run = torch.compile(self.lowered) if target.compile else self.lowered.forward
+        self._run = target.executable(self.lowered)
         # A replay freezes whatever the host decided, so it is for graphs that no loop over items steers.
         recorder = None if any(slot.on_host for slot in self._slots) else target.recorder()
         self._replay = recorder and Replayer(self._run, [slot.node for slot in self._slots], Buckets(hir), recorder)
@@ -135,7 +135,7 @@ class _Stepper(fx.Interpreter):
 
     def run_node(self, n: fx.Node) -> Any:
         compute = partial(super().run_node, n)
-        return self._watch(n.meta["node"], compute) if "node" in n.meta else compute()
+        return self._watch(n.meta["node"], compute) if n.op == "call_function" else compute()
 
 
 def _without_autocast(device: torch.device) -> torch.autocast:

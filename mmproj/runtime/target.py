@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from torch import fx
 
 from mmproj.hir import Phase
 from mmproj.hir.passes import set_precision
-from mmproj.runtime.replay import Recorder
+from mmproj.runtime.replay import Recorder, Run
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ class Target:
 
     def phases(self) -> dict[str, Phase]:
         return {"precision": partial(set_precision, dtype=self.dtype, spare_delicate=self.int8)}
+
+    def executable(self, lowered: fx.GraphModule) -> Run:
+        return torch.compile(lowered) if self.compile else lowered.forward
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device)

@@ -9,14 +9,14 @@ from torch import Tensor
 from mmproj.hir import ops
 from mmproj.hir.node import op
 from mmproj.hir.ops.neural import equal_runs
-from mmproj.runtime.cpu.onednn import product
+from mmproj.runtime.cpu.onednn import even_blocks, product
 
-_SHORT_SEGMENT = 384
+_SHORT_SEGMENT = {torch.float32: 256, torch.bfloat16: 416}
 """Below this, a product per head is too small to pay for its call."""
-_SCORES = 4_000_000
-"""The scores that are held at once."""
-_BLOCK = 64
-"""oneDNN shares rows among threads in blocks of this many."""
+_SCORE_BYTES = 8 << 20
+"""For the scores that are held at once."""
+_HEAD_BYTES = 3 << 20
+"""For the keys of the heads that are laid out at once."""
 _OFFSET = 68.0
 """Takes scores far below zero, while their exponentials stay well inside float32."""
 
@@ -26,13 +26,15 @@ def attention_by_head(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: 
     result = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     for rows, length in equal_runs(segments):
         views = [x[rows].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v, result)]
-        if length < _SHORT_SEGMENT:
-            step = max(_SCORES // (q.shape[1] * length**2), 1)
+        if length < _SHORT_SEGMENT[q.dtype]:
+            step = max(_SCORE_BYTES // (q.shape[1] * length**2 * q.itemsize), 1)
             for parts in zip(*(view.split(step) for view in views), strict=True):
                 _attend_short(scale, *parts)
         else:
-            for parts in zip(*views, strict=True):
-                _attend(scale, *parts)
+            step = max(_HEAD_BYTES // (q.shape[2] * length * q.itemsize), 1)
+            for segment in zip(*views, strict=True):
+                for parts in zip(*(view.split(step) for view in segment), strict=True):
+                    _attend(scale, *parts)
     return result
 
 
@@ -47,8 +49,11 @@ def _centred(k: Tensor) -> Tensor:
 
 
 def _attend_short(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-    scores = _scaled(q, scale) @ _centred(k).mT
-    out.copy_(torch.softmax(scores, -1, out=scores) @ v)
+    if q.dtype == torch.float32:
+        out.copy_(F.scaled_dot_product_attention(q, k, v, scale=scale))
+    else:
+        scores = _scaled(q, scale) @ _centred(k).mT
+        out.copy_(torch.softmax(scores, -1, out=scores) @ v)
 
 
 def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
@@ -63,15 +68,16 @@ def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     queries, keys, values = _scaled(q, factor), _centred(k), v.contiguous().mT
     totals, sums = q.new_empty(q.shape), q.new_empty((heads, length))
     offsets = q.new_full((length,), -_OFFSET)
-    step = _BLOCK * math.ceil(length / math.ceil(length**2 / _SCORES) / _BLOCK)
+    blocks = even_blocks(length, _SCORE_BYTES / (length * q.itemsize))
     for head in range(heads):
-        for rows in (slice(start, start + step) for start in range(0, length, step)):
+        for rows in blocks:
             if exact:
                 weights = product(queries[head, rows], keys[head]).exp2_()
             else:  # Far below zero a sigmoid is the exponential, and oneDNN applies it before the scores are rounded.
                 weights = product(queries[head, rows], keys[head], offsets, "sigmoid")
             torch.sum(weights, -1, out=sums[head, rows])
             totals[head, rows] = product(weights, values[head])
+            del weights  # so that the next scores take its place in the cache
     torch.div(totals, sums[..., None], out=out)
     for head, largest in enumerate(sums.amax(1).tolist()):
         if not largest < (2.0**100 if exact else 2.0**-9):

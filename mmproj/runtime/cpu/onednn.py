@@ -1,5 +1,7 @@
 """torch's private oneDNN ops. They are called here and nowhere else."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -29,6 +31,13 @@ def has_amx() -> bool:
 def has_int8() -> bool:
     """Without VNNI, oneDNN adds pairs of 8-bit products in 16 bits, where they saturate."""
     return available() and torch.cpu._is_vnni_supported()
+
+
+def even_blocks(rows: int, most: float) -> list[slice]:
+    """Blocks of about equal size. oneDNN shares rows among threads 64 at a time, so large ones hold multiples."""
+    unit = 64 if most >= 64 else 1
+    step = unit * math.ceil(rows / math.ceil(rows / most) / unit)
+    return [slice(start, start + step) for start in range(0, rows, step)]
 
 
 def packed(weight: Tensor) -> Tensor:
