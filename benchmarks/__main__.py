@@ -3,6 +3,7 @@
 import argparse
 import os
 import tempfile
+import time
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -10,11 +11,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import torch
 import transformers
 
-from benchmarks import encoding, fidelity, interfaces, scale, streaming
+from benchmarks import encoding, fidelity, interfaces, modest, scale, streaming
 from benchmarks.peers import PEERS
 
 SECTIONS = {
     "encoding": encoding.run,
+    "modest-cpus": modest.run,
     "preprocessing": interfaces.preprocessing,
     "startup": interfaces.startup,
     "ways-in": interfaces.ways_in,
@@ -35,9 +37,11 @@ parser.add_argument("--quick", action="store_true", help="encoding and bulk alon
 parser.add_argument("--minutes", type=int, default=2, help="how long the conformer streams")
 parser.add_argument("--speech", nargs="+", metavar="FILE", help="recordings of speech, for fidelity")
 parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "mmproj-benchmark"), help="needs 10 GB")
-args = parser.parse_args()
+parser.add_argument("--no-onednn", action="store_true", help="turn it off in torch, for every contender")
+args = parser.parse_args(namespace=argparse.Namespace(started=time.monotonic()))
+torch.backends.mkldnn.enabled = not args.no_onednn
 if args.quick:
-    args.sections, args.dtypes, args.offline = ["encoding", "bulk"], ["bfloat16"], True
+    args.sections, args.dtypes, args.offline = ["bulk", "encoding"], ["bfloat16"], True
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

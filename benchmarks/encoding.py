@@ -2,6 +2,7 @@
 
 import gc
 import re
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from mmproj.runtime.probing import ceiling
 
 ONE_TILE = {"do_image_splitting": False}
 
-# A model, an input, and options. Those marked "wide" also get the slow-to-start peers by default.
+# A model, an input, and options. Those marked "wide" also get the slow-to-start peers, as every row does on a GPU.
 CPU_CASES = [
     ("SmolVLM-256M-Instruct", "web photo", ONE_TILE, "wide"),
     ("SmolVLM-256M-Instruct", "web photo", {}),
@@ -48,26 +49,31 @@ CPU_CASES = [
     ("Qwen3-ASR-0.6B-hf", "6 short clips", {}),
 ]
 _CAPPED = {"max_pixels": 1280 * 28 * 28}
-GPU_CASES = [
-    ("SmolVLM-256M-Instruct", "web photo", ONE_TILE, "wide"),
-    ("gemma-4-12B-it", "128 mixed photos", {}),
-    ("gemma-4-12B-it", "10 s 720p video", {}),
-    *(
-        (name, "16 mixed photos", {})
-        for name in ("SmolVLM-256M-Instruct", "gemma-4-E2B-it", "gemma-3-4b-it", "llava-1.5-7b-hf")
-    ),
-    *((name, "16 mixed photos", _CAPPED) for name in ("Qwen2.5-VL-3B-Instruct", "Qwen3-VL-2B-Instruct")),
-    *(
-        (name, "32 clips", {})
-        for name in (
-            "whisper-small",
-            "gemma-4-E2B-it",
-            "Qwen2-Audio-7B-Instruct",
-            "Voxtral-Mini-3B-2507",
-            "Qwen3-ASR-0.6B-hf",
-        )
-    ),
+_SIGHTED = {
+    **{name: {} for name in ["SmolVLM-256M-Instruct", "gemma-4-E2B-it", "gemma-3-4b-it", "llava-1.5-7b-hf"]},
+    **dict.fromkeys(["Qwen2-VL-2B-Instruct", "Qwen2.5-VL-3B-Instruct", "Qwen3-VL-2B-Instruct", "Qwen3.5-9B"], _CAPPED),
+}
+_HEARING = [
+    "whisper-small",
+    "gemma-4-12B-it",
+    "gemma-4-E2B-it",
+    "Qwen3-ASR-0.6B-hf",
+    "Qwen2-Audio-7B-Instruct",
+    "Voxtral-Mini-3B-2507",
 ]
+_WATCHING = ["gemma-4-12B-it", "SmolVLM2-256M-Video-Instruct", "Qwen3-VL-2B-Instruct"]
+# The quick form stops when its time is up, so what matters most comes first.
+GPU_CASES = [
+    ("gemma-4-12B-it", "128 mixed photos", {}),
+    ("SmolVLM-256M-Instruct", "web photo", ONE_TILE, "wide"),
+    *((name, "16 mixed photos", options) for name, options in _SIGHTED.items()),
+    *((name, "32 clips", {}) for name in _HEARING),
+    *((name, "10 s 720p video", {}) for name in _WATCHING),
+    *((name, "web photo", {}) for name in ["gemma-4-12B-it", *_SIGHTED]),
+    *((name, "5 s clip", {}) for name in _HEARING),
+]
+QUICK_SECONDS = 360
+"""The quick form starts no row after this."""
 DEFAULT_PEERS = {"cpu": ["transformers", "mmproj"], "cuda": ["transformers", "workers", "on-device", "mmproj"]}
 WIDE_PEERS = {
     "cpu": ["compiled", "onnxruntime", "openvino", "mmproj-compile", "mmproj-int8"],
@@ -88,10 +94,13 @@ def run(args):
     header("model", "input", "dtype", "contender", "ms", "speed-up", "error", "MB", "of ceiling")
     for name, source, options, *wide in GPU_CASES if args.device == "cuda" else CPU_CASES:
         label = source + ", one tile" * (options == ONE_TILE)
-        if re.search(args.only, f"{name} {label}"):
+        if args.quick and time.monotonic() - args.started > QUICK_SECONDS:
+            row(name, label, "skipped: out of time")
+        elif re.search(args.only, f"{name} {label}"):
             model = models.checkpoint(name, args.scratch, args.offline)
             case = Case(name, model, *media.files(source, args.scratch), options, args.scratch)
-            peers = args.peers or DEFAULT_PEERS[args.device] + WIDE_PEERS[args.device] * bool(wide)
+            is_wide = bool(wide) or (args.device == "cuda" and not args.quick)
+            peers = args.peers or DEFAULT_PEERS[args.device] + WIDE_PEERS[args.device] * is_wide
             _compare(case, label, peers + ["pillow"] * (name == "gemma-4-12B-it"), args)
 
 

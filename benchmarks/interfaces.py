@@ -127,7 +127,7 @@ def bulk(args):
             "`encode_image`, with no store": lambda: len(front.encode_image(files)),
         },
         args.device,
-        seconds=50,
+        seconds=5 if args.quick else 50,
     )
     header("Gemma 4 12B, 128 mixed photos, bfloat16", "photos/s", "speed-up")
     for name, each in timed.items():

@@ -59,23 +59,34 @@ def transformers_compiled(case, dtype, device):
 
 
 def transformers_on_device(case, dtype, device):
-    """Its processors resize on the GPU."""
-    return partial(transformers_eager(case, dtype, device), device=device) if case.modality != "audio" else None
+    """Its processors resize, or take the log-mel, on the GPU."""
+    return partial(transformers_eager(case, dtype, device), device=device)
 
 
 def transformers_workers(case, dtype, device):
     """A well-written script: DataLoader workers decode and preprocess batches while the model runs."""
-    if case.modality != "image" or len(case.files) < 8:
+    if len(case.files) < 8:
         return None
     reference = transformers_eager(case, dtype, device).args[0]
-    workers, size = len(os.sched_getaffinity(0)), 8
-    collate = partial(reference.processors["image"], return_tensors="pt")
+    processor = reference.processors[case.modality]
+
+    def collate(paths):
+        if case.modality == "audio":
+            return reference.audio_inputs(list(map(read_audio, paths)))
+        return processor(paths, return_tensors="pt")
+
+    def embed(inputs):
+        if case.modality == "audio":
+            return [reference.audio_features(inputs)]
+        return [
+            rows.flatten(0, -2) for rows in reference.call(reference.model.get_image_features, inputs).pooler_output
+        ]
 
     @torch.no_grad()
     def run(files):
-        loader = DataLoader(files, size, num_workers=workers, collate_fn=collate, pin_memory=device == "cuda")
-        outputs = (reference.call(reference.model.get_image_features, inputs).pooler_output for inputs in loader)
-        return [rows.flatten(0, -2) for output in outputs for rows in output]
+        workers = min(len(os.sched_getaffinity(0)), -(-len(files) // 8))
+        loader = DataLoader(files, 8, num_workers=workers, collate_fn=collate, pin_memory=device == "cuda")
+        return [rows for inputs in loader for rows in embed(inputs)]
 
     return run
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from mmproj.media.source import blaming
 from mmproj.media.video import open_video
 
 _PROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
+_WINDOWED = ("whisper", "qwen2_audio")
 
 
 def without_lm(config: Any) -> Any:
@@ -70,7 +72,7 @@ class Reference:
     def encode(self, modality: Modality, media: Any, **settings: Any) -> list[Tensor]:
         """One item's embedding, then any deepstack levels. `settings` go to the processor."""
         if modality == "audio":
-            return [self._audio(media)]
+            return [self._audio(media, **settings)]
         inputs = self.processors[modality]([media], return_tensors="pt", **settings)
         if modality == "video" and hasattr(self.model, "get_video_features"):
             output = self.call(self.model.get_video_features, inputs)
@@ -87,35 +89,45 @@ class Reference:
     def _placed(self, value: Tensor) -> Tensor:
         return value.to(self.model.device, self.model.dtype if value.is_floating_point() else None)
 
-    def _audio(self, samples: np.ndarray) -> Tensor:
+    def _audio(self, samples: np.ndarray, **settings: Any) -> Tensor:
         """The whole clip: where a processor would cut it at 30 s, it is told not to, or given each window."""
+        is_windowed = self.model.config.model_type in _WINDOWED
+        window = self.processors["audio"].n_samples if is_windowed else len(samples)
+        clips = np.split(samples, range(window, len(samples), window))
+        return torch.cat([self.audio_features(self.audio_inputs([clip], **settings)) for clip in clips])
+
+    def audio_inputs(self, clips: Sequence[np.ndarray], **settings: Any) -> Mapping[str, Tensor]:
         extractor, kind = self.processors["audio"], self.model.config.model_type
-
-        def extract(clip: np.ndarray, **settings: Any) -> Any:
-            return extractor([clip], sampling_rate=extractor.sampling_rate, return_tensors="pt", **settings)
-
-        if kind in ("whisper", "qwen2_audio"):
-            windows = np.split(samples, range(extractor.n_samples, len(samples), extractor.n_samples))
-            return torch.cat([self._window(extract(window, return_attention_mask=True)) for window in windows])
+        extract = partial(extractor, sampling_rate=extractor.sampling_rate, return_tensors="pt", **settings)
+        if kind in _WINDOWED:
+            return dict(extract(clips, return_attention_mask=True))
         if kind == "voxtral":
-            mel = extract(samples, padding=True, truncation=False, pad_to_multiple_of=extractor.n_samples)
-            inputs = {"input_features": torch.cat(mel.input_features.split(extractor.nb_max_frames, -1))}
-        elif kind == "qwen3_asr":
-            mel = extract(samples, padding=True, return_attention_mask=True)
-            inputs = {"input_features": mel.input_features, "input_features_mask": mel.attention_mask}
-        else:
-            inputs = extract(samples, truncation=False, max_length=None)
+            mel = extract(clips, padding=True, truncation=False, pad_to_multiple_of=extractor.n_samples).input_features
+            return {
+                "input_features": torch.cat(
+                    [part for each in mel for part in each[None].split(extractor.nb_max_frames, -1)]
+                )
+            }
+        if kind == "qwen3_asr":
+            mel = extract(clips, padding=True, return_attention_mask=True)
+            return {"input_features": mel.input_features, "input_features_mask": mel.attention_mask}
+        return dict(extract(clips, truncation=False, max_length=None))
+
+    def audio_features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """A batch's tokens, the clips end to end."""
+        if self.model.config.model_type in _WINDOWED:
+            return self._windows(self._placed(inputs["input_features"]), self._placed(inputs["attention_mask"]))
         output = self.call(self.model.get_audio_features, inputs)
         mask = getattr(output, "attention_mask", None)
         return output.pooler_output if mask is None else output.pooler_output[mask]
 
-    def _window(self, inputs: Any) -> Tensor:
-        mel, steps = self._placed(inputs.input_features), (int(inputs.attention_mask.sum()) + 1) // 2
+    def _windows(self, mel: Tensor, frames: Tensor) -> Tensor:
+        heard = frames[:, ::2].bool()
         if self.model.config.model_type == "whisper":
-            return self.model.encoder(mel).last_hidden_state[0, :steps]
-        heard = (torch.arange(mel.shape[-1] // 2, device=mel.device) < steps).expand(1, 1, mel.shape[-1] // 2, -1)
-        features = self.model.audio_tower(mel, attention_mask=heard).last_hidden_state
-        return self.model.multi_modal_projector(features)[0, : steps // 2]
+            return self.model.encoder(mel).last_hidden_state[heard]
+        mask = heard[:, None, None].expand(-1, 1, heard.shape[1], -1)
+        features = self.model.audio_tower(mel, attention_mask=mask).last_hidden_state
+        return self.model.multi_modal_projector(features)[heard[:, 1::2]]
 
 
 class _Processors(dict[Modality, Any]):

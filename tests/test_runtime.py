@@ -80,7 +80,7 @@ def test_a_cpu_without_onednn_is_right(whisper, monkeypatch):
     [("bfloat16", True, "bfloat16"), ("bfloat16", False, "float32"), ("float16", True, "float32")],
 )
 def test_auto_is_the_stored_dtype_where_it_is_native(whisper, monkeypatch, stored, native, chosen):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: native)
+    monkeypatch.setattr(onednn, "has_bfloat16", lambda: native)
     monkeypatch.setattr(onednn, "available", lambda: False)
     weights = {name: tensor.to(getattr(torch, stored)) for name, tensor in whisper[1].items()}
     assert mmproj.bind(whisper[0], weights, "cpu").target.dtype == getattr(torch, chosen)

@@ -20,8 +20,12 @@ def available() -> bool:
     return bool(x86 and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled)
 
 
+def _uses_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def has_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
+    return _uses_avx512() and torch.cpu._is_avx512_bf16_supported()
 
 
 def has_amx() -> bool:
@@ -30,7 +34,7 @@ def has_amx() -> bool:
 
 def has_int8() -> bool:
     """Without VNNI, oneDNN adds pairs of 8-bit products in 16 bits, where they saturate."""
-    return available() and torch.cpu._is_vnni_supported()
+    return available() and _uses_avx512() and torch.cpu._is_vnni_supported()
 
 
 def even_blocks(rows: int, most: float) -> list[slice]:
