@@ -96,6 +96,7 @@ ONEDNN = {
     "fused_linear": lambda a, b: kernels.fused_linear(rows(2, a), kernels.pack(weight(b, a)), None, "silu"),
     "linear_with": lambda a, b: kernels.linear_with(rows(a), kernels.pack(weight(b, a)), weight(b), "mul", rows(b)),
     "lone_gelu_tanh": lambda a, b: kernels.lone_gelu_tanh(rows(a, 16 * b)),
+    "whole_rotate": lambda a, b: kernels.whole_rotate(*EXAMPLES["rotate"](a, b).args),
     "attention_by_head": lambda a, b: kernels.attention_by_head(*(rows(a, b, times=90),) * 3, LENGTHS * 90, 0.5),
 }
 needs_onednn = pytest.mark.skipif(not onednn.available(), reason="there is no oneDNN")

@@ -43,6 +43,15 @@ def lone_gelu_tanh(x: Tensor) -> Tensor:
     return onednn.product(x.reshape(-1, _LANES), identity, None, "gelu_tanh").view(x.shape)
 
 
+@op(ops.rotate.fact, kernel=True)
+def whole_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """For halves too short for torch to vectorise. A product with a permutation brings each its partner."""
+    swap = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device).unflatten(0, (cos.shape[1], 2, -1)).flip(1)
+    own, other = (torch.cat(pair, -1).flatten(1)[:, None] for pair in ((cos, cos), (-sin, sin)))
+    partners = onednn.product(x, swap.flatten(0, 2)).float()
+    return partners.mul_(other).addcmul_(x.float(), own).to(x.dtype)
+
+
 @op(lambda *args: ops.strided_conv.fact(*args[:4]), cost=ops.strided_conv.cost, kernel=True)
 def fused_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int, then: str | None = None) -> Tensor:
     return (
@@ -94,6 +103,8 @@ def choose_kernels(module: Module, by_head: bool) -> Rewritten:
             for product, other in ((1, args[0]), (0, args[1])):
                 if is_fusable(product) and isinstance(other, Node) and other.fact == args[product].fact:
                     return linear_with(*args[product].args[:3], node.op.name, other)
+        if node.op is ops.rotate and args[1].width < 2 * _LANES:
+            return whole_rotate(*args)
         if node.op is ops.rms_norm:
             return lean_rms_norm(*args)
         return attention_by_head(*args) if node.op is ops.attention and by_head else None
