@@ -3,6 +3,7 @@
 import gc
 import re
 import time
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -113,7 +114,8 @@ def _compare(case, label, peers, args):
         exact = torch.cat(PEERS["transformers"](case, "float32", args.device)(case.files)).cpu()
     for dtype in args.dtypes:
         contenders = {name: PEERS[name](case, dtype, args.device) for name in PEERS if name in {"transformers", *peers}}
-        timed = race({name: lambda run=run: run(case.files) for name, run in contenders.items() if run}, args.device)
+        calls = {name: partial(run, case.files) for name, run in contenders.items() if run}
+        timed = race(calls, args.device, seconds=1 if args.quick else len(calls) ** 2 + 4)
         exact = torch.cat(timed["transformers"].result).cpu() if exact is None else exact
         best = ceiling(torch.device(args.device), getattr(torch, dtype))
         for name, (seconds, megabytes, result) in timed.items():
