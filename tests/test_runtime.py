@@ -112,6 +112,16 @@ def test_blocks_of_rows_give_the_same_result(tiny, front, monkeypatch, name, mod
     assert counts or not front(name).pipeline(modality).plan.hir.find(kernels.attention_by_head)
 
 
+def test_values_held_a_block_at_a_time_do_not_limit_a_batch(tiny):
+    checkpoint = mmproj.open_checkpoint(tiny("llava-odd"))
+    graph, size = (
+        builders.build_graph(checkpoint.config, "image"),
+        mmproj.graph_inputs(checkpoint.config, "image")[1][0],
+    )
+    blocked, whole = (mmproj.bind(graph, checkpoint, "cpu", compile=flag).measure(size) for flag in (False, True))
+    assert blocked.footprint < whole.footprint
+
+
 def test_quick_gelu_becomes_an_activation_that_kernels_fuse(tiny):
     graph = mmproj.build_vision_projection_graph(mmproj.load_config(tiny("qwen2_vl")))
     folded = mmproj.transform(graph, "cpu", stop_after="fold").hir

@@ -59,7 +59,8 @@ class Plan:
         self._per_item = {node.args[0] for node in hir.find(ops.per_item)}
         self._given = {node.args[0] for node in hir.find(ops.given)} - self._trained.keys()
         self.lowered, self._slots = lower(hir, compiled=target.compile)
-        self._run = target.executable(self.lowered)
+        arranged = target.arranged(self.lowered)
+        self._run = torch.compile(arranged) if target.compile else arranged.forward
         # A replay freezes whatever the host decided, so it is for graphs that no loop over items steers.
         recorder = None if any(slot.on_host for slot in self._slots) else target.recorder()
         self._replay = recorder and Replayer(self._run, [slot.node for slot in self._slots], Buckets(hir), recorder)
@@ -67,7 +68,8 @@ class Plan:
         self._parameters = {slot: initialize(slot) for slot in self._slots if slot.node.stage is Stage.INITIALIZING}
         layouts = [slot for slot in self._slots if slot.node.stage is Stage.LAYOUT]
         self._layout = lru_cache(maxsize=16)(partial(_layout, hir, target, layouts))
-        self.measure: Callable[[Size], Measure] = lru_cache(maxsize=1024)(partial(_measure, hir, _row_bytes(hir)))
+        widest = _row_bytes(step.meta["node"] for step in arranged.graph.nodes if step.op != "output")
+        self.measure: Callable[[Size], Measure] = lru_cache(maxsize=1024)(partial(_measure, hir, widest))
 
     def __call__(self, media: Tensor, sizes: SizesLike | None = None, **given: Tensor) -> Tensor:
         """The first output: [tokens, width], the items end to end."""
@@ -151,10 +153,10 @@ def _output_shapes(hir: Module, sizes: tuple[Size, ...]) -> list[list[int]]:
     return [hir.extents(output.shape, sizes) for output in hir.outputs.values()]
 
 
-def _row_bytes(hir: Module) -> dict[int | Dim, int]:
+def _row_bytes(nodes: Iterable[Node]) -> dict[int | Dim, int]:
     """For each leading axis of a run, the bytes of its widest row."""
     widest: dict[int | Dim, int] = {}
-    for node in (node for node in hir.nodes if node.stage is Stage.RUN and node.shape):
+    for node in (node for node in nodes if node.stage is Stage.RUN and node.shape):
         rows, *row = node.shape
         widest[rows] = max(widest.get(rows, 0), math.prod(map(static, row)) * node.dtype.itemsize)
     return widest

@@ -9,7 +9,7 @@ from torch import fx
 
 from mmproj.hir import Phase
 from mmproj.hir.passes import set_precision
-from mmproj.runtime.replay import Recorder, Run
+from mmproj.runtime.replay import Recorder
 
 
 @dataclass(frozen=True)
@@ -48,8 +48,9 @@ class Target:
     def phases(self) -> dict[str, Phase]:
         return {"precision": partial(set_precision, dtype=self.dtype, spare_delicate=self.int8)}
 
-    def executable(self, lowered: fx.GraphModule) -> Run:
-        return torch.compile(lowered) if self.compile else lowered.forward
+    def arranged(self, lowered: fx.GraphModule) -> fx.GraphModule:
+        """The graph as it runs here. Only the values that it still holds count against a batch's capacity."""
+        return lowered
 
     def upload(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device)

@@ -11,7 +11,6 @@ from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.blocks import in_blocks
 from mmproj.runtime.cpu.int8 import quantise_products
 from mmproj.runtime.cpu.kernels import choose_kernels
-from mmproj.runtime.replay import Run
 from mmproj.runtime.target import Target
 
 
@@ -34,7 +33,7 @@ class Cpu(Target):
             phases["kernels"] = partial(choose_kernels, by_head=self.dtype == torch.float32 or not onednn.has_amx())
         return phases
 
-    def executable(self, lowered: fx.GraphModule) -> Run:
+    def arranged(self, lowered: fx.GraphModule) -> fx.GraphModule:
         # glibc keeps freed blocks up to the largest that it has seen, to 32 MiB. This one's pages are never touched.
         torch.empty(31 << 20, dtype=torch.uint8, device=self.device)
-        return super().executable(lowered if self.compile else in_blocks(lowered))
+        return lowered if self.compile else in_blocks(lowered)
