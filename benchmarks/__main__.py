@@ -2,6 +2,8 @@
 
 import argparse
 import os
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -43,9 +45,15 @@ torch.backends.mkldnn.enabled = not args.no_onednn
 if args.quick:
     args.sections, args.dtypes, args.offline = ["bulk", "encoding"], ["bfloat16"], True
 
+if len(args.sections) != 1 and not args.quick:
+    # A process each, so that no section inherits another's heap, or forks beside its runtimes' threads.
+    flags = [arg for arg in sys.argv[1:] if arg not in SECTIONS]
+    command = [sys.executable, "-X", "faulthandler", "-m", "benchmarks"]
+    sys.exit(any([subprocess.call([*command, section, *flags]) for section in args.sections or SECTIONS]))
+
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 hardware = torch.cuda.get_device_name() if args.device == "cuda" else f"{len(os.sched_getaffinity(0))} CPU cores"
 print(f"{hardware}, torch {torch.__version__}, transformers {transformers.__version__}")
-for section in args.sections or SECTIONS:
+for section in args.sections:
     SECTIONS[section](args)
