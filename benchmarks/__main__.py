@@ -49,7 +49,7 @@ if len(args.sections) != 1 and not args.quick:
     # A process each, so that no section inherits another's heap, or forks beside its runtimes' threads.
     flags = [arg for arg in sys.argv[1:] if arg not in SECTIONS]
     command = [sys.executable, "-X", "faulthandler", "-m", "benchmarks"]
-    sys.exit(any([subprocess.call([*command, section, *flags]) for section in args.sections or SECTIONS]))
+    sys.exit(max(abs(subprocess.call([*command, section, *flags])) for section in args.sections or SECTIONS))
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()

@@ -24,6 +24,8 @@ from mmproj.media.video import open_video
 
 _PROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
 _WINDOWED = ("whisper", "qwen2_audio")
+_INT8_BOUND = 0.045
+"""The relative error at a cosine of 0.999."""
 
 
 def without_lm(config: Any) -> Any:
@@ -160,11 +162,7 @@ class Verdict(NamedTuple):
 def compare(model: str, files: Sequence[str], device: str, dtype: str, **options: Any) -> Iterator[Verdict]:
     """Both sides get the same decoded pixels, samples or sampled frames, and do all the rest themselves."""
     front, exact = load(model, device=device, dtype=dtype, **options), Reference.load(model, **options)
-    rounded = (
-        None
-        if dtype == "float32"
-        else Reference.load(model, front.dtype if dtype != "int8" else torch.bfloat16, **options)
-    )
+    rounded = None if dtype in ("float32", "int8") else Reference.load(model, front.dtype, **options)
     for file in files:
         with blaming(file):
             modality = choose_kind(file, front.modalities)
@@ -172,7 +170,9 @@ def compare(model: str, files: Sequence[str], device: str, dtype: str, **options
         media, settings = _decoded(front, ours, file)
         wanted = torch.cat(exact.encode(modality, media, **settings))
         bound = 1e-3 if torch.__version__ >= "2.12" else 5e-3
-        if rounded is not None:
+        if dtype == "int8":
+            bound = _INT8_BOUND
+        elif rounded is not None:
             bound = 1.25 * relative_error(torch.cat(rounded.encode(modality, media, **settings)), wanted)
         yield Verdict(file, relative_error(torch.cat(ours.levels), wanted), bound)
 
