@@ -42,7 +42,10 @@ def checkpoint(name, scratch: Path, offline=False):
         tensors = shapes(manifest) | shapes({"tensors": manifest.get("unused", {})})
         save_file({key: _random(key, shape) for key, shape in tensors.items()}, folder / "model.safetensors")
         (folder / "processor_config.json").write_text(json.dumps(_processors(manifest)))
-        (folder / "config.json").write_text(json.dumps(manifest["config"] | {"dtype": "bfloat16"}))
+        config = manifest["config"] | {"dtype": "bfloat16"}
+        if config["model_type"] == "whisper":  # transformers builds its decoder too, which manifests leave out
+            config["decoder_attention_heads"] = config["encoder_attention_heads"]
+        (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
 
 
