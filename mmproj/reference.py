@@ -105,11 +105,8 @@ class Reference:
             return dict(extract(clips, return_attention_mask=True))
         if kind == "voxtral":
             mel = extract(clips, padding=True, truncation=False, pad_to_multiple_of=extractor.n_samples).input_features
-            return {
-                "input_features": torch.cat(
-                    [part for each in mel for part in each[None].split(extractor.nb_max_frames, -1)]
-                )
-            }
+            windows = mel.unflatten(-1, (-1, extractor.nb_max_frames)).transpose(1, 2)
+            return {"input_features": windows.flatten(0, 1)}
         if kind == "qwen3_asr":
             mel = extract(clips, padding=True, return_attention_mask=True)
             return {"input_features": mel.input_features, "input_features_mask": mel.attention_mask}

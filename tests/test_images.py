@@ -270,6 +270,7 @@ def test_pillows_global_limit_is_neither_applied_nor_changed(monkeypatch, format
     data = saved(RGB, format)
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
     assert load_image(data).shape == RGB.shape
+    assert Image.MAX_IMAGE_PIXELS == 10
     with pytest.raises(Image.DecompressionBombError):
         Image.open(io.BytesIO(data))
 

@@ -76,6 +76,7 @@ def test_int8_stays_close(model, modality, items, options):
     )
     assert fronts[0].pipeline(modality).plan.hir.find(int8.int8_linear)
     assert cosines.mean() >= 0.999 and cosines.min() >= 0.99
+    assert model != SMOLVLM or cosines.mean() < 0.9999  # most of Whisper stays float32
 
 
 def test_smolvlm2_video(tmp_path):

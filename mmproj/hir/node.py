@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import inspect
+import math
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -156,6 +157,10 @@ class Node:
     @property
     def shape(self) -> Shape:
         return self.fact.shape
+
+    @property
+    def row_bytes(self) -> int:
+        return math.prod(map(static, self.shape[1:])) * self.dtype.itemsize
 
     @property
     def width(self) -> int:

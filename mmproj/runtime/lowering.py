@@ -46,11 +46,10 @@ def lower(module: Module, compiled: bool = False) -> tuple[fx.GraphModule, list[
 
     graph = fx.Graph()
     values = {slot: graph.placeholder(f"{slot.node.op.name}_{number}") for number, slot in enumerate(slots)}
-    for slot, placeholder in values.items():
-        placeholder.meta["node"] = slot.node
     for node, (function, args) in reversed(calls.items()):
         arguments = tuple(values[arg] if isinstance(arg, Slot) else arg for arg in args)
         values[Slot(node)] = graph.create_node("call_function", function, arguments, name=node.op.name)
-        values[Slot(node)].meta["node"] = node
+    for slot, step in values.items():
+        step.meta["node"] = slot.node
     graph.output(tuple(values[slot] for slot in outputs))
     return fx.GraphModule({}, graph), slots

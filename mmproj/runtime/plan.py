@@ -157,8 +157,7 @@ def _row_bytes(nodes: Iterable[Node]) -> dict[int | Dim, int]:
     """For each leading axis of a run, the bytes of its widest row."""
     widest: dict[int | Dim, int] = {}
     for node in (node for node in nodes if node.stage is Stage.RUN and node.shape):
-        rows, *row = node.shape
-        widest[rows] = max(widest.get(rows, 0), math.prod(map(static, row)) * node.dtype.itemsize)
+        widest[node.shape[0]] = max(widest.get(node.shape[0], 0), node.row_bytes)
     return widest
 
 

@@ -5,14 +5,12 @@ layer takes up to a fifth of a run.
 """
 
 import copy
-import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor, fx
 
 from mmproj.hir import Dim, Node, Stage
-from mmproj.hir.facts import static
 from mmproj.hir.node import Reach
 from mmproj.runtime.cpu.onednn import even_blocks
 
@@ -40,7 +38,7 @@ def _wide_stretch(last: fx.Node) -> list[fx.Node]:
     for step in steps:
         for each in step.all_input_nodes:
             is_private = each not in steps and all(user in steps for user in each.users)
-            if is_private and _is_row_by_row(each) and _row_bytes(each) > _row_bytes(last):
+            if is_private and _is_row_by_row(each) and _node(each).row_bytes > _node(last).row_bytes:
                 steps.append(each)
     return steps[::-1]
 
@@ -52,7 +50,7 @@ def _blockwise(steps: list[fx.Node], inputs: list[fx.Node]) -> Callable[..., Ten
         values[step] = graph.node_copy(step, values.__getitem__)
     graph.output(values[steps[-1]])
     run, has_rows = fx.GraphModule({}, graph).forward, [_node(each).stage is not Stage.INITIALIZING for each in inputs]
-    widest = max(map(_row_bytes, steps))
+    widest = max(_node(step).row_bytes for step in steps)
     most_rows = max(_BYTES // widest, min(_ROWS, _MOST_BYTES // widest), 1)
 
     def blockwise(*args: Tensor) -> Tensor:
@@ -73,7 +71,3 @@ def _is_row_by_row(step: fx.Node) -> bool:
         return False
     aligned = all(each.shape[:1] == node.shape[:1] or each.stage is Stage.INITIALIZING for each in node.inputs)
     return aligned and not node.op.host and node.op.reach(*node.args) == Reach()
-
-
-def _row_bytes(step: fx.Node) -> int:
-    return math.prod(map(static, _node(step).shape[1:])) * _node(step).dtype.itemsize
