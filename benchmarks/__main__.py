@@ -18,6 +18,7 @@ from benchmarks.peers import PEERS
 
 SECTIONS = {
     "encoding": encoding.run,
+    "towers": encoding.towers,
     "modest-cpus": modest.run,
     "preprocessing": interfaces.preprocessing,
     "startup": interfaces.startup,
@@ -35,7 +36,7 @@ parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], choi
 parser.add_argument("--peers", nargs="+", choices=PEERS, help="for every row of encoding")
 parser.add_argument("--only", default="", metavar="REGEX", help="the rows of encoding, by model and input")
 parser.add_argument("--offline", action="store_true", help="random weights for every model")
-parser.add_argument("--quick", action="store_true", help="encoding and bulk alone, in bfloat16, offline")
+parser.add_argument("--quick", action="store_true", help="the main sections alone, in bfloat16, offline")
 parser.add_argument("--minutes", type=int, default=2, help="how long the conformer streams")
 parser.add_argument("--speech", nargs="+", metavar="FILE", help="recordings of speech, for fidelity")
 parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "mmproj-benchmark"), help="needs 10 GB")
@@ -43,7 +44,8 @@ parser.add_argument("--no-onednn", action="store_true", help="turn it off in tor
 args = parser.parse_args(namespace=argparse.Namespace(started=time.monotonic()))
 torch.backends.mkldnn.enabled = not args.no_onednn
 if args.quick:
-    args.sections, args.dtypes, args.offline = ["bulk", "encoding"], ["bfloat16"], True
+    args.dtypes, args.offline = ["bfloat16"], True
+    args.sections = args.sections or ["bulk", "encoding", *["towers"] * (args.device == "cuda")]
 
 if len(args.sections) != 1 and not args.quick:
     # A process each, so that no section inherits another's heap, or forks beside its runtimes' threads.

@@ -1,9 +1,10 @@
 """From file to embedding, for every family and modality."""
 
-import gc
 import re
 import time
 from functools import partial
+from importlib.util import find_spec
+from itertools import groupby, product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,16 @@ import torch
 
 import mmproj
 from benchmarks import media, models
-from benchmarks.peers import PEERS
+from benchmarks.peers import PEERS, unload
 from benchmarks.timing import header, race, row
+from mmproj import builders
+from mmproj.media import pieces
 from mmproj.reference import relative_error
 from mmproj.runtime.probing import ceiling
 
 ONE_TILE = {"do_image_splitting": False}
+_CHECKED = 8
+"""The error is taken over this many of a row's files."""
 
 # A model, an input, and options. Those marked "wide" also get the slow-to-start peers, as every row does on a GPU.
 CPU_CASES = [
@@ -63,23 +68,28 @@ _HEARING = [
     "Voxtral-Mini-3B-2507",
 ]
 _WATCHING = ["gemma-4-12B-it", "SmolVLM2-256M-Video-Instruct", "Qwen3-VL-2B-Instruct"]
-# The quick form stops when its time is up, so what matters most comes first.
+_GPU_INPUTS = [
+    (["gemma-4-12B-it"], ["128 mixed photos", "web photo"]),
+    (_SIGHTED, ["64 mixed photos", "web photo"]),
+    (_HEARING, ["64 clips", "5 s clip"]),
+    (_WATCHING, ["10 s 720p video"]),
+]
+GPU_MODELS = list(dict.fromkeys(name for names, _ in _GPU_INPUTS for name in names))
+# A model's rows stand together, so that it is loaded once.
 GPU_CASES = [
-    ("gemma-4-12B-it", "128 mixed photos", {}),
-    ("SmolVLM-256M-Instruct", "web photo", ONE_TILE, "wide"),
-    *((name, "16 mixed photos", options) for name, options in _SIGHTED.items()),
-    *((name, "32 clips", {}) for name in _HEARING),
-    *((name, "10 s 720p video", {}) for name in _WATCHING),
-    *((name, "web photo", {}) for name in ["gemma-4-12B-it", *_SIGHTED]),
-    *((name, "5 s clip", {}) for name in _HEARING),
+    (name, source, _SIGHTED.get(name, {}))
+    for name in GPU_MODELS
+    for names, sources in _GPU_INPUTS
+    if name in names
+    for source in sources
 ]
 QUICK_SECONDS = 360
 """The quick form starts no row after this."""
-DEFAULT_PEERS = {"cpu": ["transformers", "mmproj"], "cuda": ["transformers", "workers", "on-device", "mmproj"]}
-WIDE_PEERS = {
-    "cpu": ["compiled", "onnxruntime", "openvino", "mmproj-compile", "mmproj-int8"],
-    "cuda": ["compiled", "mmproj-compile"],
+DEFAULT_PEERS = {
+    "cpu": ["transformers", "mmproj"],
+    "cuda": ["transformers", "workers", "on-device", "mmproj", "mmproj-compile"],
 }
+WIDE_PEERS = {"cpu": ["compiled", "onnxruntime", "openvino", "mmproj-compile", "mmproj-int8"], "cuda": ["compiled"]}
 
 
 class Case(NamedTuple):
@@ -92,45 +102,67 @@ class Case(NamedTuple):
 
 
 def run(args):
+    cases = [
+        (name, source, source + ", one tile" * (options == ONE_TILE), options, bool(wide))
+        for name, source, options, *wide in (GPU_CASES if args.device == "cuda" else CPU_CASES)
+    ]
+    cases = [case for case in cases if re.search(args.only, f"{case[0]} {case[2]}")]
+    checkpoints = models.checkpoints([case[0] for case in cases], args.scratch, args.offline)
     header("model", "input", "dtype", "contender", "ms", "speed-up", "error", "MB", "of ceiling")
-    for name, source, options, *wide in GPU_CASES if args.device == "cuda" else CPU_CASES:
-        label = source + ", one tile" * (options == ONE_TILE)
-        if args.quick and time.monotonic() - args.started > QUICK_SECONDS:
-            row(name, label, "skipped: out of time")
-        elif re.search(args.only, f"{name} {label}"):
-            model = models.checkpoint(name, args.scratch, args.offline)
-            case = Case(name, model, *media.files(source, args.scratch), options, args.scratch)
-            is_wide = bool(wide) or (args.device == "cuda" and not args.quick)
+    for name, own in groupby(cases, key=lambda case: case[0]):
+        for _, source, label, options, wide in own:
+            if args.quick and time.monotonic() - args.started > QUICK_SECONDS:
+                row(name, label, "skipped: out of time")
+                continue
+            if "video" in source and not find_spec("av"):
+                row(name, label, "skipped: PyAV is not installed")
+                continue
+            case = Case(name, checkpoints[name], *media.files(source, args.scratch), options, args.scratch)
+            is_wide = not args.quick and (wide or args.device == "cuda")
             peers = args.peers or DEFAULT_PEERS[args.device] + WIDE_PEERS[args.device] * is_wide
             _compare(case, label, peers + ["pillow"] * (name == "gemma-4-12B-it"), args)
+        unload()
+
+
+def _flops(case):
+    config = mmproj.load_config(case.model, **case.options)
+    geometry, sizes_of = builders.encoder_for(config, case.modality).geometry(config), f"{case.modality}_sizes"
+    sizes = [size for file in case.files for size in getattr(pieces, sizes_of)(file, geometry)]
+    return builders.build_graph(config, case.modality).hir.select(["embeddings"]).flops(sizes)
 
 
 def _compare(case, label, peers, args):
-    front = mmproj.load(case.model, device="meta", dtype="float32", **case.options)
-    pipeline = front.pipeline(case.modality)
-    flops = sum(pipeline.plan.hir.flops(pipeline.decode(file).pieces.sizes) for file in case.files)
-    exact = None
+    flops, exact = _flops(case), None
     if args.dtypes[0] != "float32":
-        exact = torch.cat(PEERS["transformers"](case, "float32", args.device)(case.files)).cpu()
+        exact = PEERS["transformers"](case, "float32", args.device)(case.files[:_CHECKED])
     for dtype in args.dtypes:
         contenders = {name: PEERS[name](case, dtype, args.device) for name in PEERS if name in {"transformers", *peers}}
         calls = {name: partial(run, case.files) for name, run in contenders.items() if run}
         timed = race(calls, args.device, seconds=1 if args.quick else len(calls) ** 2 + 4)
-        exact = torch.cat(timed["transformers"].result).cpu() if exact is None else exact
-        best = ceiling(torch.device(args.device), getattr(torch, dtype))
+        exact = exact or timed["transformers"].result[:_CHECKED]
+        best, wanted = ceiling(torch.device(args.device), getattr(torch, dtype)), torch.cat(exact)
         for name, (seconds, megabytes, result) in timed.items():
-            ratio, error = timed["transformers"].seconds / seconds, relative_error(torch.cat(result), exact)
-            row(
-                case.name,
-                label,
-                dtype,
-                name,
-                f"{seconds * 1e3:.0f}",
-                f"{ratio:.2f}",
-                f"{error:.1e}",
-                megabytes,
-                f"{flops / seconds / best:.0%}",
+            ratio, error = (
+                timed["transformers"].seconds / seconds,
+                relative_error(torch.cat(result)[: len(wanted)], wanted),
             )
-        del contenders, timed
-        gc.collect()
-        torch.compiler.reset()
+            figures = f"{seconds * 1e3:.1f}", f"{ratio:.2f}", f"{error:.1e}", megabytes, f"{flops / seconds / best:.0%}"
+            row(case.name, label, dtype, name, *figures)
+
+
+def towers(args):
+    """The network alone, on as many pieces as one batch takes."""
+    header("model", "modality", "pieces", "dtype", "ms", "TFLOP/s", "of ceiling")
+    names = [name for name in GPU_MODELS if re.search(args.only, name) and name != "gemma-4-12B-it"]
+    for name, model in models.checkpoints(names, args.scratch, args.offline).items():
+        checkpoint = mmproj.open_checkpoint(model)
+        for modality, dtype in product(
+            sorted({"image", "audio"} & {*builders.modalities(checkpoint.config)}), args.dtypes
+        ):
+            plan = mmproj.bind(builders.build_graph(checkpoint.config, modality), checkpoint, args.device, dtype)
+            piece, (size,) = mmproj.graph_inputs(checkpoint.config, modality)
+            count = max(plan.target.capacity // plan.measure(size).footprint, 1)
+            call = partial(plan, torch.cat([piece] * count).to(args.device), [size] * count)
+            seconds = race({name: call}, args.device, seconds=0.3)[name].seconds
+            rate, best = plan.hir.flops([size] * count) / seconds, ceiling(plan.target.device, plan.target.dtype)
+            row(name, modality, count, dtype, f"{seconds * 1e3:.1f}", f"{rate / 1e12:.1f}", f"{rate / best:.0%}")

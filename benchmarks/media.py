@@ -7,6 +7,7 @@ import soundfile
 import soxr
 from PIL import Image
 
+from mmproj.threads import ahead
 from tests.samples import encoded_video, photo, voice
 
 SCENES = ["astronaut", "coffee", "chelsea", "rocket"]
@@ -45,11 +46,12 @@ INPUTS = {
     "12 MP portrait": ("image", 1, lambda path, n: write_photo(path, 3024, 4032, orientation=6)),
     "6 thumbnails": ("image", 6, lambda path, n: write_photo(path, 90 + 23 * n, 210 - 17 * n, n)),
     "16 mixed photos": ("image", 16, _mixed_photo),
+    "64 mixed photos": ("image", 64, _mixed_photo),
     "128 mixed photos": ("image", 128, _mixed_photo),
     "5 s clip": ("audio", 1, lambda path, n: write_clip(path, 5)),
     "28 s clip": ("audio", 1, lambda path, n: write_clip(path, 28)),
     "6 short clips": ("audio", 6, lambda path, n: write_clip(path, 0.8 + 0.45 * n, n)),
-    "32 clips": ("audio", 32, lambda path, n: write_clip(path, 2 + 0.7 * n, n)),
+    "64 clips": ("audio", 64, lambda path, n: write_clip(path, 2 + 0.35 * (37 * n % 64), n)),
     "5 min clip": ("audio", 1, lambda path, n: write_clip(path, 300)),
     "2 s small video": ("video", 1, lambda path, n: write_film(path, 8, 144, 256, 4)),
     "10 s 720p video": ("video", 1, lambda path, n: write_film(path, 240, 720, 1280, 24)),
@@ -61,7 +63,5 @@ def files(name, scratch: Path):
     folder, suffix = scratch / name.replace(" ", "-"), {"image": "jpg", "audio": "wav", "video": "mp4"}[modality]
     folder.mkdir(parents=True, exist_ok=True)
     paths = [folder / f"{number}.{suffix}" for number in range(count)]
-    for number, path in enumerate(paths):
-        if not path.exists():
-            write(path, number)
+    list(ahead(lambda number: paths[number].exists() or write(paths[number], number), range(count)))
     return modality, [str(path) for path in paths]

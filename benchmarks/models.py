@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
+from mmproj.threads import ahead
 from tests.manifests import MANIFESTS, shapes
 
 REAL = {"SmolVLM-256M-Instruct", "SmolVLM2-256M-Video-Instruct", "whisper-tiny", "whisper-base", "whisper-small"}
@@ -31,6 +32,12 @@ _PROCESSORS = {
     **dict.fromkeys(["qwen3_vl", "qwen3_5"], _QWEN3),
     **dict.fromkeys(["whisper", "qwen2_audio", "voxtral"], _WHISPER),
 }
+
+
+def checkpoints(names, scratch: Path, offline=False):
+    """Several at once, since drawing random weights takes one core."""
+    names = list(dict.fromkeys(names))
+    return dict(zip(names, ahead(lambda name: checkpoint(name, scratch, offline), names), strict=True))
 
 
 def checkpoint(name, scratch: Path, offline=False):

@@ -1,5 +1,6 @@
 """Each contender as a function from files to embeddings, in the best form that we know for it."""
 
+import gc
 import os
 import sys
 from functools import partial
@@ -39,10 +40,32 @@ def _loop(reference, modality, files, **more):
     return [reference.encode(modality, media, **settings, **more)[0] for media, settings in items]
 
 
-def transformers_eager(case, dtype, device):
-    reference = Reference.load(case.model, getattr(torch, dtype), **case.options)
+_loaded = {}
+
+
+def _once(load, model, *args, **options):
+    """Contenders and rows share what they load, until `unload`."""
+    if (key := (load, model, *args, repr(options))) not in _loaded:
+        _loaded[key] = load(model, *args, **options)
+    return _loaded[key]
+
+
+def unload():
+    _loaded.clear()
+    gc.collect()
+    torch.compiler.reset()
+
+
+def _reference(model, dtype, device, compiled, **options):
+    reference = Reference.load(model, getattr(torch, dtype), **options)
     reference.model.to(device)
-    return partial(_loop, reference, case.modality)
+    for tower in filter(None, (getattr(reference.model, name, None) for name in _TOWERS if compiled)):
+        tower.compile(options={"freezing": True})
+    return reference
+
+
+def transformers_eager(case, dtype, device, compiled=False):
+    return partial(_loop, _once(_reference, case.model, dtype, device, compiled, **case.options), case.modality)
 
 
 def transformers_pillow(case, dtype, device):
@@ -52,10 +75,8 @@ def transformers_pillow(case, dtype, device):
 
 
 def transformers_compiled(case, dtype, device):
-    run = transformers_eager(case, dtype, device)
-    for tower in filter(None, (getattr(run.args[0].model, name, None) for name in _TOWERS)):
-        tower.compile(options={"freezing": True})
-    return run
+    behind_workers = device == "cuda" and transformers_workers(case, dtype, device, compiled=True)
+    return behind_workers or transformers_eager(case, dtype, device, compiled=True)
 
 
 def transformers_on_device(case, dtype, device):
@@ -63,11 +84,11 @@ def transformers_on_device(case, dtype, device):
     return partial(transformers_eager(case, dtype, device), device=device)
 
 
-def transformers_workers(case, dtype, device):
-    """A well-written script: DataLoader workers decode and preprocess batches while the model runs."""
+def transformers_workers(case, dtype, device, compiled=False):
+    """A well-written script: DataLoader workers, already started, decode and preprocess while the model runs."""
     if len(case.files) < 8:
         return None
-    reference = transformers_eager(case, dtype, device).args[0]
+    reference = transformers_eager(case, dtype, device, compiled).args[0]
     processor = reference.processors[case.modality]
 
     def collate(paths):
@@ -82,10 +103,12 @@ def transformers_workers(case, dtype, device):
             rows.flatten(0, -2) for rows in reference.call(reference.model.get_image_features, inputs).pooler_output
         ]
 
+    workers = len(os.sched_getaffinity(0))
+    how = {"num_workers": workers, "collate_fn": collate, "pin_memory": device == "cuda", "persistent_workers": True}
+    loader = DataLoader(case.files, min(-(-len(case.files) // workers), 8), **how)
+
     @torch.no_grad()
     def run(files):
-        workers = min(len(os.sched_getaffinity(0)), -(-len(files) // 8))
-        loader = DataLoader(files, 8, num_workers=workers, collate_fn=collate, pin_memory=device == "cuda")
         return [rows for inputs in loader for rows in embed(inputs)]
 
     return run
@@ -153,7 +176,7 @@ def openvino(case, dtype, device):
 
 
 def ours(case, dtype, device, **how):
-    front = mmproj.load(case.model, device=device, dtype=dtype, **case.options, **how)
+    front = _once(mmproj.load, case.model, device=device, dtype=dtype, **case.options, **how)
     return lambda files: [embedding.tensor for embedding in front.encode(case.modality, files)]
 
 

@@ -157,8 +157,7 @@ def estimate(
     """What `embed` would put in a new store, from the config and the files' headers. No weights are fetched."""
     config = load_config(model, **options)
     selection = Selection(builders.modalities(config), only)
-    stored = config.model.get("dtype", config.model.get("torch_dtype", "float32"))
-    itemsize = 1 if storage == "int8" else runtime.target_for(device, dtype, stored).dtype.itemsize
+    itemsize = 1 if storage == "int8" else runtime.target_for(device, dtype, config.stored_dtype).dtype.itemsize
     wanted = (only,) if only else selection.modalities
     outputs = {name: modules_for(builders.build_graph(config, name).hir, features)[0].outputs for name in wanted}
 

@@ -15,7 +15,7 @@ from typing import Any, get_args
 from tqdm import tqdm
 
 import mmproj
-from mmproj import builders
+from mmproj import builders, runtime
 from mmproj.config import Modality
 from mmproj.media.kinds import choose_kind
 from mmproj.store.job import BATCH_TOKENS
@@ -177,6 +177,7 @@ def inspect(args: argparse.Namespace) -> Exit:
     """Describe a model's graphs. Only --profile and --compare need its weights."""
     checkpoint = mmproj.open_checkpoint(args.model, args.revision)
     config = builders.with_options(checkpoint.config, dict(args.option))
+    target = runtime.target_for(args.device, args.dtype, config.stored_dtype)
     modalities = (args.modality,) if args.modality else builders.modalities(config)
     for modality in [choose_kind(args.input, modalities)] if args.input else modalities:
         print(mmproj.summary(config, modality))
@@ -194,6 +195,9 @@ def inspect(args: argparse.Namespace) -> Exit:
             )
         if args.compare:
             print(mmproj.compare(graph, checkpoint, *mmproj.graph_inputs(config, modality, args.input), **how))
+        target.rehearse(graph.hir)
+    for kernel, flaw in runtime.flaws(target.device).items():
+        print(f"the plain op runs in the place of the kernel {kernel}: {flaw}")
     return Exit.SUCCESS
 
 

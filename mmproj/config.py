@@ -110,6 +110,11 @@ class Config:
     def model_type(self) -> str:
         return self.model.get("model_type", "")
 
+    @property
+    def stored_dtype(self) -> str:
+        """The dtype that the config states for the weights."""
+        return str(self.model.values.get("dtype") or self.model.values.get("torch_dtype") or "float32")
+
     def settings_read(self) -> dict[str, Any]:
         """Every setting that has been read so far, as JSON would hold it."""
         parts = {"": self.model, "image.": self.image, "video.": self.video, "audio.": self.audio}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -70,15 +71,15 @@ class Pipeline:
     def __init__(
         self, modality: Modality, geometry: Any, fingerprint: str, plan: Plan, first_pass: Plan | None = None
     ) -> None:
-        self._fingerprint = fingerprint
+        self._fingerprint, self._cut = fingerprint, CUTTERS[modality]
+        if modality != "audio":
+            self._cut = partial(self._cut, resizer=plan.target.resizer)
         self._places_tokens = not (plan.hir.find(ops.query_attention) or plan.hir.find(ops.frames))
         self.modality, self.geometry, self.plan, self._first_pass = modality, geometry, plan, first_pass
 
     def decode(self, source: object) -> Item:
         """The host's share of the work, and every check on the input."""
-        target = self.plan.target
-        on_device = {"upload": target.upload} if target.resizes and self.modality != "audio" else {}
-        pieces: Pieces = CUTTERS[self.modality](source, self.geometry, **on_device)
+        pieces = self._cut(source, self.geometry)
         if not (tokens := sum(self.plan.measure(size).tokens for size in pieces.sizes)):
             raise MediaError(f"too short for this model: {pieces.duration * 1000:.0f} ms give no token")
         footprint = sum(self.plan.measure(size).footprint for size in pieces.sizes)
@@ -116,7 +117,8 @@ class Pipeline:
 
     @staticmethod
     def _run(plan: Plan, batch: list[_Piece]) -> list[Tensor]:
-        media = batch[0].media if len(batch) == 1 else torch.cat([piece.media for piece in batch])
+        parts = [plan.target.upload(piece.media) for piece in batch]  # a device joins them sooner than the host
+        media = parts[0] if len(parts) == 1 else torch.cat(parts)
         peaks = [piece.peak for piece in batch if piece.peak is not None]
         supplied = {"peak": torch.stack(peaks)} if peaks else {}
         return list(plan.outputs(media, [piece.size for piece in batch], **supplied).values())

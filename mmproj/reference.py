@@ -81,7 +81,7 @@ class Reference:
         else:
             output = self.call(self.model.get_image_features, inputs)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
-        return [torch.cat(list(level)).flatten(0, -2) for level in levels]
+        return [(level if isinstance(level, Tensor) else torch.cat(level)).flatten(0, -2) for level in levels]
 
     def call(self, function: Any, inputs: Mapping[str, Any]) -> Any:
         """Give a method of the model those of a processor's outputs that it takes."""

@@ -1,3 +1,4 @@
+import os
 from functools import cache
 
 import pytest
@@ -12,6 +13,8 @@ settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels through numpy
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 

@@ -3,7 +3,6 @@
 import io
 from fractions import Fraction
 
-import av
 import numpy as np
 import skimage.data
 import torch
@@ -50,6 +49,8 @@ def chord(rate, seconds=1.0):
 
 
 def encoded_audio(samples, rate, format, codec, **options):
+    import av  # the GPU tests run without it
+
     file = io.BytesIO()
     with av.open(file, "w", format=format, options=options) as out:
         _write_sound(out, out.add_stream(codec, rate=rate, layout="mono"), samples, rate)
@@ -57,6 +58,8 @@ def encoded_audio(samples, rate, format, codec, **options):
 
 
 def _write_sound(out, stream, samples, rate):
+    import av
+
     frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
     frame.sample_rate, frame.pts = rate, 0
     out.mux(stream.encode(frame) + stream.encode(None))
@@ -77,6 +80,8 @@ def number_of(frame):
 
 def encoded_video(frames, rate=10, format="mp4", codec="libx264", stamps=None, sound=None, setup=None, **options):
     """`stamps` are the frames' times in milliseconds. `setup` may change the stream."""
+    import av
+
     file = io.BytesIO()
     with av.open(file, "w", format=format, options=options) as out:
         stream = out.add_stream(codec, rate=rate, width=frames.shape[2], height=frames.shape[1])

@@ -46,9 +46,10 @@ def test_a_profile_covers_every_product(front):
         mmproj.graph_inputs(front("qwen2_vl").config, "image", photo(90, 90)),
     )
     profile = mmproj.profile(plan, *inputs, runs=1)
-    assert sum(timing.flops for timing in profile.timings) == mmproj.build_vision_projection_graph(
-        front("qwen2_vl").config
-    ).hir.flops(inputs[1])
+    # 36 patches of 588 values; three blocks, 32 wide, with an MLP of 128; and a merger from 128 to 48 on 9 tokens.
+    block = 36 * (4 * 32 * 32 + 2 * 32 * 128) + 2 * 36 * 36 * 32
+    assert inputs[1] == [(84, 84)]
+    assert sum(each.flops for each in profile.timings) == 2 * (36 * 588 * 32 + 3 * block + 9 * 128 * (128 + 48))
 
 
 @pytest.mark.skipif(not onednn.available(), reason="there is no oneDNN")

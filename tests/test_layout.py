@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "builders": {"errors", "config", "dialect", "embedding", "geometry", "hir"},
     "runtime": {"errors", "hir"},
     "checkpoint": {"errors", "config", "files"},
-    "media": {"errors", "geometry"},
+    "media": {"errors", "geometry", "threads"},
     "prompt": {"errors", "checkpoint", "config", "dialect", "embedding"},
 }
 

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from mmproj import GraphError
 from mmproj.hir import Module, Node, ops
 from mmproj.hir.node import OPS, evaluate
-from mmproj.runtime import cpu, cuda
+from mmproj.runtime import cpu
 from mmproj.runtime.cpu import int8, kernels, onednn
+from mmproj.runtime.cuda.kernels import TRIALS as CUDA_KERNELS
 from mmproj.runtime.gathers import gather_call
 from tests.samples import error
 
@@ -116,7 +117,7 @@ def run(node, lengths, change=lambda tensor: tensor):
 
 
 def test_every_op_has_an_example():
-    assert set(OPS) - {cuda.packed_attention.name, cuda.replayable_attention.name} == set(EXAMPLES | ONEDNN)
+    assert set(OPS) - {kernel.name for kernel in CUDA_KERNELS} == set(EXAMPLES | ONEDNN)
 
 
 @pytest.mark.parametrize("name", [*EXAMPLES, *(pytest.param(name, marks=needs_onednn) for name in ONEDNN)])

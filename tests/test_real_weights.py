@@ -50,16 +50,6 @@ def test_smolvlm_where_torch_has_no_lanczos(monkeypatch):
     assert error(front.encode_image(picture).tensor, wanted) < 5e-3
 
 
-def test_resizing_as_a_gpu_would_is_within_the_error_of_bfloat16(monkeypatch):
-    picture = photo(400, 600, "coffee")
-    exact, half = (
-        mmproj.load(SMOLVLM, device="cpu", dtype=dtype, do_image_splitting=False) for dtype in ("float32", "bfloat16")
-    )
-    wanted = exact.encode_image(picture).tensor
-    monkeypatch.setattr(type(exact.pipeline("image").plan.target), "resizes", True)
-    assert 0 < error(exact.encode_image(picture).tensor, wanted) < error(half.encode_image(picture).tensor, wanted) / 2
-
-
 @pytest.mark.skipif(not onednn.has_int8(), reason="this CPU has no VNNI")
 @pytest.mark.parametrize(
     ("model", "modality", "items", "options"),

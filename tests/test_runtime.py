@@ -223,3 +223,10 @@ def test_inductor_gives_the_same_result(tiny, front):
     compiled = mmproj.load(tiny("qwen2_vl"), device="cpu", compile=True)
     for picture in (photo(90, 120), photo(150, 60)):
         assert error(compiled.encode_image(picture).tensor, front("qwen2_vl").encode_image(picture).tensor) < 1e-4
+
+
+def test_inductor_compiles_the_gathers(tiny, front):
+    torch.compiler.reset()
+    clips, compiled = sources("audio"), mmproj.load(tiny("whisper"), device="cpu", dtype="float32", compile=True)
+    for result, wanted in zip(compiled.encode_audio(clips), front("whisper").encode_audio(clips), strict=True):
+        assert error(result.tensor, wanted.tensor) < 1e-4

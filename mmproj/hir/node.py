@@ -65,6 +65,8 @@ class Op:
     """Parameters that steer a loop, and so stay on the host."""
     kernel: bool = False
     """Whether `run` is tuned by hand, so that a compiler must call it as it is."""
+    stands_for: Op | None = None
+    """For a kernel, the plain op that has the same arguments and the same meaning."""
     source: Source = Source.NONE
 
     def __post_init__(self) -> None:
@@ -90,6 +92,11 @@ class Op:
 def op(fact: Callable[..., Fact], **traits: Any) -> Callable[[Callable[..., torch.Tensor]], Op]:
     """Define an op from its torch function."""
     return lambda run: Op(run.__name__, run, fact, **traits)
+
+
+def kernel_for(plain: Op, **traits: Any) -> Callable[[Callable[..., torch.Tensor]], Op]:
+    """Define a tuned way to compute an op."""
+    return op(plain.fact, cost=plain.cost, reach=plain.reach, kernel=True, stands_for=plain, **traits)
 
 
 def _operator(name: str, reflected: bool = False) -> Callable[[Node, Node | float], Node]:

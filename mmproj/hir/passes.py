@@ -42,7 +42,10 @@ def merge_projections(module: Module) -> Rewritten:
         weight = ops.concat(0, *(layer.args[1] for layer in layers))
         merged = ops.linear(layers[0].args[0], weight, ops.concat(0, *map(_bias, layers)))
         starts = accumulate((layer.width for layer in layers), initial=0)
-        parts = (ops.narrow(merged, 1, start, layer.width) for start, layer in zip(starts, layers, strict=False))
+        parts = (
+            ops.narrow(merged, len(merged.shape) - 1, start, layer.width)
+            for start, layer in zip(starts, layers, strict=False)
+        )
         return ops.attention(*(part.reshape(*args[0].args[1]) for part in parts), *args[3:])
 
     return replay(module, rule)
@@ -62,6 +65,32 @@ def fold_quick_gelu(module: Module) -> Rewritten:
             return None
         steeper = ops.linear(first.args[0], *(part and part * QUICK_GELU_SLOPE for part in first.args[1:]))
         return ops.linear(ops.ACTIVATIONS["silu"](steeper), args[1] / QUICK_GELU_SLOPE, args[2])
+
+    return replay(module, rule)
+
+
+def align_hidden_widths(module: Module) -> Rewritten:
+    """Widen an MLP with zeros where its hidden width is no multiple of 8, which a GPU's fastest products need."""
+
+    def padded(weight: Node, axis: int) -> Node:
+        size = weight.extent(axis)
+        zeros = ops.narrow(weight, axis, 0, min(-size % 64, size)) * 0
+        return ops.concat(axis, weight, zeros)
+
+    def widened(hidden: Node) -> Node | None:
+        if hidden.op is ops.linear:
+            x, weight, bias = hidden.args
+            return ops.linear(x, padded(weight, 0), bias and padded(bias, 0))
+        if hidden.op not in (ops.mul, *ops.ACTIVATIONS.values()) or any(x.shape != hidden.shape for x in hidden.inputs):
+            return None
+        operands = [widened(arg) if isinstance(arg, Node) else arg for arg in hidden.args]
+        return None if None in operands else hidden.op(*operands)
+
+    def rule(node: Node, args: Args) -> Node | None:
+        if node.op is not ops.linear or args[0].width % 8 == 0:
+            return None
+        hidden, weight, bias = args
+        return (wide := widened(hidden)) and ops.linear(wide, padded(weight, 1), bias)
 
     return replay(module, rule)
 

@@ -11,7 +11,7 @@ from mmproj.errors import GraphError
 from mmproj.hir import ops
 from mmproj.hir.facts import Dim, static
 from mmproj.hir.module import Module
-from mmproj.hir.node import Args, Node, Reach, Source, Stage, schedule
+from mmproj.hir.node import Args, Node, Op, Reach, Source, Stage, schedule
 
 
 class _Progress(NamedTuple):
@@ -55,8 +55,8 @@ class _Pulser:
             return args[0]
         if node.op is ops.frames:
             return self._frames(*args)
-        if node.op is ops.local_attention:
-            return self._local_attention(*args)
+        if ops.local_attention in (node.op, node.op.stands_for):
+            return self._local_attention(node.op, *args)
         if node.op.reach(*node.args) != Reach() or any(
             Source.SIZES in a.sources and a.stage is Stage.LAYOUT for a in node.inputs
         ):
@@ -104,11 +104,13 @@ class _Pulser:
         rest = _rows_from(self._with_history(x, history), first).after(held)
         return self._tracked(ops.frames(rest, rest.lengths, made.new, size, hop, 0), made)
 
-    def _local_attention(self, q: Node, k: Node, v: Node, relative: Node, positions: Node, cap: float) -> Node:
+    def _local_attention(
+        self, attend: Op, q: Node, k: Node, v: Node, relative: Node, positions: Node, cap: float
+    ) -> Node:
         seen, history = self._progress[q.shape[0]], relative.extent(0) - 1
         q, k, v = (self._with_history(x, history) for x in (q, k, v))
         places = ops.clamp(ops.positions(q.lengths) + ops.spread(seen.before - history, q.lengths), low=0)
-        attended = ops.local_attention(q, k, v, relative, places, cap)
+        attended = attend(q, k, v, relative, places, cap)
         return ops.take(attended, ops.positions(seen.new) + history)
 
 

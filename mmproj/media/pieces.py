@@ -13,9 +13,10 @@ from mmproj.geometry import Cutter, Sampler, View, Windows
 from mmproj.media.audio import AudioSource, Recording, audio_length
 from mmproj.media.image import ImageSource, image_size, read_image
 from mmproj.media.pixels import check_size
-from mmproj.media.resize import Upload, check_view, render
+from mmproj.media.resize import Resizer, check_view, render
 from mmproj.media.sound import MAX_HOURS
 from mmproj.media.video import Footage, VideoSource, check_sampled, open_video, shown_at
+from mmproj.threads import ahead
 
 Size = tuple[int, ...]
 
@@ -46,11 +47,10 @@ def image_sizes(source: ImageSource, cut: Cutter) -> list[Size]:
     return picture_sizes(image_size(source), cut)
 
 
-def image_pieces(source: ImageSource, cut: Cutter, upload: Upload | None = None) -> Pieces:
+def image_pieces(source: ImageSource, cut: Cutter, resizer: Resizer | None = None) -> Pieces:
     pixels = read_image(source)
     views, tiles = _views(cut, (pixels.shape[0], pixels.shape[1]))
-    rendered = render(pixels, views, upload)
-    return Pieces([view.size for view in views], lambda: rendered, tiles)
+    return Pieces([view.size for view in views], render(pixels, views, resizer), tiles)
 
 
 def clip_sizes(seconds: float, windows: Windows) -> list[Size]:
@@ -86,14 +86,16 @@ def video_sizes(source: VideoSource, sampler: Sampler) -> list[Size]:
         return _sampled(footage, sampler)[2]
 
 
-def video_pieces(source: VideoSource, sampler: Sampler, upload: Upload | None = None) -> Pieces:
+def video_pieces(source: VideoSource, sampler: Sampler, resizer: Resizer | None = None) -> Pieces:
     with open_video(source) as footage:
         indices, view, sizes = _sampled(footage, sampler)
-        frames = [render(pixels, [view], upload)[0] for pixels in footage.read(indices)]
+        frames = list(ahead(lambda pixels: render(pixels, [view], resizer), footage.read(indices)))
     frames += frames[-1:] * (-len(frames) % sampler.group)
 
     def read() -> Iterator[torch.Tensor]:
-        return (torch.cat(frames[first : first + sampler.group]) for first in range(0, len(frames), sampler.group))
+        for first in range(0, len(frames), sampler.group):
+            group = [frame()[0] for frame in frames[first : first + sampler.group]]
+            yield torch.cat(group) if len(group) > 1 else group[0]
 
     return Pieces(sizes, read, times=tuple(footage.times[index] for index in indices), duration=footage.duration)
 

@@ -1,5 +1,6 @@
 """Carrying out views, with the very pixels that transformers' torchvision processors give."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,28 +11,41 @@ from PIL import Image
 from torch import Tensor
 
 from mmproj.geometry import View
-from mmproj.media.filters import resized_by_products
 from mmproj.media.pixels import Pixels, check_size, rgb
 
-Upload = Callable[[Tensor], Tensor]
+Resizer = Callable[[Tensor, tuple[int, int], str], Tensor]
 
 _TORCH_HAS_LANCZOS = torch.__version__ >= "2.12"
 
 
-def check_view(view: View | None) -> None:
+def _steps(view: View) -> list[View]:
+    """A view and all that it comes from, back to the picture."""
+    return [view, *_steps(view.source)] if view.source else [view]
+
+
+def check_view(view: View) -> None:
     """A thin picture can grow huge on its way to a small crop."""
-    while view is not None:
-        check_size(view.height, view.width, "this model would resize it to")
-        view = view.source
+    for step in _steps(view):
+        check_size(step.height, step.width, "this model would resize it to")
 
 
-def render(pixels: Pixels, views: Sequence[View], upload: Upload | None = None) -> list[Tensor]:
-    """Each view as uint8 [pixels, 3]. A step that views share is done once. With `upload`, all is done on a device."""
+def render(pixels: Pixels, views: Sequence[View], on_device: Resizer | None = None) -> Callable[[], list[Tensor]]:
+    """A function that gives each view as uint8 [pixels, 3]. A step that views share is done once.
+
+    The host does its work now. A device's is left to the function, so that it joins the queue of the thread that
+    runs the graph. A picture that only shrinks, and by much, is quicker to resize here than to send.
+    """
+    largest = max(math.prod(step.size) for view in views for step in _steps(view)[:-1] or [view])
+    if on_device is not None and math.prod(pixels.shape[:2]) <= 2 * largest:
+        whole = torch.from_numpy(np.ascontiguousarray(pixels))
+        return lambda: [each[..., :3].reshape(-1, 3) for each in _all_rendered(whole, views, on_device)]
+    rendered = [torch.from_numpy(rgb(each)).view(-1, 3) for each in _all_rendered(pixels, views, _resized)]
+    return lambda: rendered
+
+
+def _all_rendered(pixels: Any, views: Sequence[View], resize: Callable[..., Any]) -> list[Any]:
     done: dict[View, Any] = {}
-    if upload is None:
-        return [torch.from_numpy(rgb(_rendered(pixels, view, done, _resized))).view(-1, 3) for view in views]
-    whole = upload(torch.from_numpy(np.ascontiguousarray(pixels)))
-    return [_rendered(whole, view, done, resized_by_products)[..., :3].reshape(-1, 3) for view in views]
+    return [_rendered(pixels, view, done, resize) for view in views]
 
 
 def _rendered(pixels: Any, view: View, done: dict[View, Any], resize: Callable[..., Any]) -> Any:

@@ -1,5 +1,6 @@
 """Choosing a target, transforming graphs for it, and binding them to weights."""
 
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mmproj.errors import ConfigError
-from mmproj.hir import Module, Node, ProjectionGraph, Rewritten, run_phases
+from mmproj.hir import Module, Node, ProjectionGraph, Rewritten
 from mmproj.hir.node import evaluate
 from mmproj.hir.passes import unfreeze
 from mmproj.runtime.cpu import Cpu
@@ -26,13 +27,20 @@ _TARGETS: dict[str, type[Target]] = {"cpu": Cpu, "cuda": Cuda}
 
 def _device(device: Device) -> torch.device:
     if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
+        try:
+            return _device("cuda" if torch.cuda.is_available() else "cpu")
+        except ConfigError as error:
+            warnings.warn(f"mmproj runs on the CPU, since {str(error).rpartition(';')[0]}", stacklevel=2)
+            return _device("cpu")
     try:
-        # Making a tensor proves that the device works, and gives "cuda" its index.
-        return torch.empty(0, device=device).device
+        # Only a sum that comes back shows that this build of torch has kernels for the device.
+        total = torch.ones(2, device=device).sum()
+        if not total.is_meta and total.item() != 2:
+            raise RuntimeError("it adds wrongly")
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
         cause = str(error).partition("\n")[0]
         raise ConfigError(f"device {device!r} cannot be used ({cause}); pass device='auto' or 'cpu'") from error
+    return total.device  # "cuda" now has its index
 
 
 def target_for(device: Device, dtype: DType, stored: DType = "float32", compile: bool = False) -> Target:
@@ -57,7 +65,7 @@ def transform(
     graph: ProjectionGraph, device: Device = "auto", dtype: DType = "float32", stop_after: str | None = None
 ) -> Rewritten:
     """The graph as a device would run it, or as it stands after a phase, with the map from old nodes to new."""
-    return run_phases(graph.hir, target_for(device, dtype).phases(), stop_after)
+    return target_for(device, dtype).transform(graph.hir, stop_after)
 
 
 def bind(
@@ -109,4 +117,4 @@ def bind_all(
         return value.to(target.device, memory_format=torch.contiguous_format, copy=True)
 
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        return [Plan(run_phases(hir, target.phases(), stop_after).hir, target, initialize, trained) for hir in modules]
+        return [Plan(target.transform(hir, stop_after).hir, target, initialize, trained) for hir in modules]

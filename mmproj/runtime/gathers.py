@@ -1,7 +1,7 @@
-"""For torch.compile: ops that loop over clips, as one lookup for the whole batch.
+"""Ops that loop over clips, as one lookup for the whole batch.
 
-The compiler fuses a lookup with its neighbours, and a CUDA graph can replay it. A row of zeros in their layouts
-reads no item and changes none, so batches may be padded.
+A GPU does a lookup in a few calls, a CUDA graph can replay it, and torch.compile fuses it with its neighbours. A row
+of zeros in their layouts reads no item and changes none, so batches may be padded.
 """
 
 from collections.abc import Callable

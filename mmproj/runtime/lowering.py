@@ -16,13 +16,13 @@ class Slot(NamedTuple):
     on_host: bool = False
 
 
-def _call_for(module: Module, node: Node, compiled: bool) -> tuple[Callable[..., Tensor], list[Any]]:
-    if compiled and (gather := gather_call(node)):
+def _call_for(module: Module, node: Node, gathers: bool, sealed: bool) -> tuple[Callable[..., Tensor], list[Any]]:
+    if gathers and (gather := gather_call(node)):
         return gather[0], [Slot(arg) if isinstance(arg, Node) else arg for arg in gather[1]]
     args = [
         Slot(arg, at in node.op.host_positions) if isinstance(arg, Node) else arg for at, arg in enumerate(node.args)
     ]
-    if not (compiled and (node.op.host or node.op.kernel)):
+    if not (sealed and (node.op.host or node.op.kernel)):
         return node.op.run, args
     from mmproj.runtime.sealing import sealed_call
 
@@ -34,13 +34,16 @@ def _call_for(module: Module, node: Node, compiled: bool) -> tuple[Callable[...,
     return function, before + [arg for arg in args if isinstance(arg, Slot)]
 
 
-def lower(module: Module, compiled: bool = False) -> tuple[fx.GraphModule, list[Slot]]:
-    """The graph, which returns the module's outputs in order, and the slots that it takes."""
+def lower(module: Module, gathers: bool = False, sealed: bool = False) -> tuple[fx.GraphModule, list[Slot]]:
+    """The graph, which returns the module's outputs in order, and the slots that it takes.
+
+    With `gathers`, loops over clips become lookups. With `sealed`, torch.compile does not look into kernels.
+    """
     outputs = [Slot(node) for node in module.outputs.values()]
     calls, read = {}, dict.fromkeys(outputs)
     for node in reversed(module.nodes):  # backwards, since a gather may read past its input
         if node.stage is Stage.RUN and not node.op.source and Slot(node) in read:
-            calls[node] = _call_for(module, node, compiled)
+            calls[node] = _call_for(module, node, gathers, sealed)
             read |= dict.fromkeys(arg for arg in calls[node][1] if isinstance(arg, Slot))
     slots = [slot for slot in reversed(read) if slot.node not in calls]
 

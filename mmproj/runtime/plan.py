@@ -12,9 +12,7 @@ from torch import Tensor, fx
 from mmproj.errors import GraphError
 from mmproj.hir import Module, Node, Size, SizesLike, Stage, ops
 from mmproj.hir.facts import Dim, static
-from mmproj.runtime.buckets import Buckets
-from mmproj.runtime.lowering import Slot, lower
-from mmproj.runtime.replay import Replayer
+from mmproj.runtime.lowering import Slot
 from mmproj.runtime.target import Target
 
 T = TypeVar("T")
@@ -58,13 +56,11 @@ class Plan:
         self.hir, self.target, self._trained = hir, target, trained or {}
         self._per_item = {node.args[0] for node in hir.find(ops.per_item)}
         self._given = {node.args[0] for node in hir.find(ops.given)} - self._trained.keys()
-        self.lowered, self._slots = lower(hir, compiled=target.compile)
-        arranged = target.arranged(self.lowered)
-        self._run = torch.compile(arranged) if target.compile else arranged.forward
-        # A replay freezes whatever the host decided, so it is for graphs that no loop over items steers.
-        recorder = None if any(slot.on_host for slot in self._slots) else target.recorder()
-        self._replay = recorder and Replayer(self._run, [slot.node for slot in self._slots], Buckets(hir), recorder)
-        self._output_shapes = lru_cache(maxsize=16)(partial(_output_shapes, hir))
+        self.lowered, self._slots = target.lower(hir)
+        with target.selected():
+            arranged = target.arranged(self.lowered)
+        self._run = target.runner(hir, arranged, self._slots)
+        self._output_rows = lru_cache(maxsize=16)(partial(_output_rows, hir))
         self._parameters = {slot: initialize(slot) for slot in self._slots if slot.node.stage is Stage.INITIALIZING}
         layouts = [slot for slot in self._slots if slot.node.stage is Stage.LAYOUT]
         self._layout = lru_cache(maxsize=16)(partial(_layout, hir, target, layouts))
@@ -89,7 +85,7 @@ class Plan:
         }
         inputs[self.hir.media.args[0]] = media.split(lengths) if lengths else (media,)
 
-        with _without_autocast(self.target.device):
+        with self.target.selected(), _without_autocast(self.target.device):
             results = [
                 self._run_batch(tuple(group), {name: parts[number] for name, parts in inputs.items()})
                 for number, group in enumerate(groups)
@@ -113,7 +109,10 @@ class Plan:
 
     def _run_batch(self, sizes: tuple[Size, ...], inputs: dict[str, Tensor]) -> tuple[Tensor, ...]:
         args = self._arguments(sizes, {name: self.target.upload(tensor) for name, tensor in inputs.items()})
-        return self._replay(args, self._output_shapes(sizes)) if self._replay else self._run(*args)
+        results = self._run(*args)
+        if not self.target.compile:
+            return results
+        return tuple(padded[:rows] for padded, rows in zip(results, self._output_rows(sizes), strict=True))
 
     def _arguments(self, sizes: tuple[Size, ...], inputs: Mapping[str, Tensor]) -> list[Tensor]:
         ready = self._parameters | self._layout(sizes, self.target.queue())
@@ -123,7 +122,8 @@ class Plan:
         """One uncompiled batch, in which `watch` is given each node and a function that computes it."""
         rows = self.hir.read_sizes(sizes)
         media = self.target.upload(self._checked(media, self.hir.extents(self.hir.media.shape[:1], rows)[0]))
-        _Stepper(self.lowered, watch).run(*self._arguments(rows, {self.hir.media.args[0]: media}))
+        with self.target.selected():
+            _Stepper(self.lowered, watch).run(*self._arguments(rows, {self.hir.media.args[0]: media}))
 
     def derived(self, hir: Module) -> "Plan":
         """An uncompiled plan for a rewrite of this one's graph, which shares its weights."""
@@ -149,8 +149,8 @@ def _layout(hir: Module, target: Target, slots: list[Slot], sizes: tuple[Size, .
     return {slot: value if slot.on_host else target.upload(value) for slot, value in zip(slots, values, strict=True)}
 
 
-def _output_shapes(hir: Module, sizes: tuple[Size, ...]) -> list[list[int]]:
-    return [hir.extents(output.shape, sizes) for output in hir.outputs.values()]
+def _output_rows(hir: Module, sizes: tuple[Size, ...]) -> list[int]:
+    return hir.extents([output.shape[0] for output in hir.outputs.values()], sizes)
 
 
 def _row_bytes(nodes: Iterable[Node]) -> dict[int | Dim, int]:

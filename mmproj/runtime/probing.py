@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mmproj.hir import Module, Node, ProjectionGraph, SizesLike, run_phases
+from mmproj.hir import Module, Node, ProjectionGraph, SizesLike
 from mmproj.hir.drawing import own_weight
 from mmproj.runtime.binding import bind
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.plan import Plan
+from mmproj.runtime.proofs import flaws, tolerance_of
 
 
 def describe(module: Module, node: Node) -> str:
@@ -36,6 +37,7 @@ def ceiling(device: torch.device, dtype: torch.dtype) -> float:
     if (
         device.type == "cpu"
         and onednn.available()
+        and not flaws(device)
         and (dtype == torch.float32 or (dtype == torch.bfloat16 and onednn.has_bfloat16()))
     ):
         packed = onednn.packed(weight)
@@ -120,7 +122,7 @@ def compare(
 
     def bound(how: Mapping[str, Any]) -> tuple[Plan, dict[Node, Node]]:
         plan = bind(graph, weights, **how)
-        moved = run_phases(graph.hir, plan.target.phases(), how.get("stop_after")).nodes
+        moved = plan.target.transform(graph.hir, how.get("stop_after")).nodes
         return plan, {new: old for old, new in moved.items()}
 
     expected: dict[Node, Tensor] = {}
@@ -141,7 +143,7 @@ def compare(
         return wanted.to(result)
 
     plan.step_through(record, media, sizes)
-    coarsest = torch.finfo(plan.target.dtype).eps
+    references_own = tolerance_of(plan.target.dtype)
     plan, origins = bound(subject)
     plan.step_through(check, media, sizes)
-    return Comparison(graph.hir, errors, tolerance or max(1e-4, 4 * coarsest, 4 * torch.finfo(plan.target.dtype).eps))
+    return Comparison(graph.hir, errors, tolerance or max(references_own, tolerance_of(plan.target.dtype)))

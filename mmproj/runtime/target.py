@@ -1,15 +1,22 @@
 """A target: how graphs are rewritten for a device, and how tensors get there."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from mmproj.hir import Phase
+from mmproj.hir import Module, Phase, Rewritten, run_phases
 from mmproj.hir.passes import set_precision
-from mmproj.runtime.replay import Recorder
+from mmproj.runtime.lowering import Slot, lower
+
+Run = Callable[..., tuple[Tensor, ...]]
+"""From the values of a lowered graph's slots to its outputs, which may end in rows of padding."""
+Resizer = Callable[[Tensor, tuple[int, int], str], Tensor]
+"""From uint8 [height, width, channels], a new size and a filter's name, to the resized pixels on the device."""
 
 
 @dataclass(frozen=True)
@@ -37,22 +44,37 @@ class Target:
         return 64 << 20
 
     @property
-    def resizes(self) -> bool:
-        """Whether pictures are resized on the device."""
-        return False
-
-    def recorder(self) -> Recorder | None:
-        """What captures a compiled run for replay, on a device that can."""
+    def resizer(self) -> Resizer | None:
+        """None if pictures are resized on the host."""
         return None
+
+    def selected(self) -> AbstractContextManager[Any]:
+        """While this is open, kernels that name no device go to this one."""
+        return nullcontext()
 
     def phases(self) -> dict[str, Phase]:
         return {"precision": partial(set_precision, dtype=self.dtype, spare_delicate=self.int8)}
+
+    def transform(self, hir: Module, stop_after: str | None = None) -> Rewritten:
+        with self.selected():  # kernels have their trials as they are chosen
+            return run_phases(hir, self.phases(), stop_after)
+
+    def rehearse(self, hir: Module) -> None:
+        """Give every kernel that this graph would use its trial. That needs no weights."""
+        with self.selected():
+            self.arranged(self.lower(self.transform(hir).hir)[0])
+
+    def lower(self, hir: Module) -> tuple[fx.GraphModule, list[Slot]]:
+        return lower(hir, gathers=self.compile, sealed=self.compile)
 
     def arranged(self, lowered: fx.GraphModule) -> fx.GraphModule:
         """The graph as it runs here. Only the values that it still holds count against a batch's capacity."""
         return lowered
 
-    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+    def runner(self, hir: Module, arranged: fx.GraphModule, slots: list[Slot]) -> Run:
+        return torch.compile(arranged) if self.compile else arranged.forward
+
+    def upload(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 
     def queue(self) -> Hashable:

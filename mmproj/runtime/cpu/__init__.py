@@ -5,12 +5,14 @@ from functools import partial
 import torch
 from torch import fx
 
-from mmproj.hir import Phase
+from mmproj.hir import Module, Phase, Rewritten, replay
 from mmproj.hir.passes import fold_quick_gelu, merge_projections
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.blocks import in_blocks
 from mmproj.runtime.cpu.int8 import quantise_products
-from mmproj.runtime.cpu.kernels import choose_kernels
+from mmproj.runtime.cpu.kernels import kernel_rule
+from mmproj.runtime.cpu.trials import TRIALS
+from mmproj.runtime.proofs import proving
 from mmproj.runtime.target import Target
 
 
@@ -27,11 +29,15 @@ class Cpu(Target):
     def phases(self) -> dict[str, Phase]:
         phases: dict[str, Phase] = {"merge": merge_projections, "fold": fold_quick_gelu, **super().phases()}
         if self.int8:
-            phases["int8"] = quantise_products
+            phases["int8"] = partial(quantise_products, device=self.device)
         if onednn.available() and self.computes(self.device, self.dtype):
-            # torch's own bfloat16 attention uses AMX where there is any.
-            phases["kernels"] = partial(choose_kernels, by_head=self.dtype == torch.float32 or not onednn.has_amx())
+            phases["kernels"] = self._choose_kernels
         return phases
+
+    def _choose_kernels(self, module: Module) -> Rewritten:
+        # torch's own bfloat16 attention uses AMX where there is any.
+        rule = kernel_rule(module, by_head=self.dtype == torch.float32 or not onednn.has_amx())
+        return replay(module, proving(rule, TRIALS, self.device))
 
     def arranged(self, lowered: fx.GraphModule) -> fx.GraphModule:
         # glibc keeps freed blocks up to the largest that it has seen, to 32 MiB. This one's pages are never touched.

@@ -7,11 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmproj.hir import ops
-from mmproj.hir.node import op
+from mmproj.hir.node import kernel_for
 from mmproj.hir.ops.neural import equal_runs
 from mmproj.runtime.cpu.onednn import even_blocks, product
 
-_SHORT_SEGMENT = {torch.float32: 256, torch.bfloat16: 416}
+SHORT_SEGMENT = {torch.float32: 256, torch.bfloat16: 416}
 """Below this, a product per head is too small to pay for its call."""
 _SCORE_BYTES = 8 << 20
 """For the scores that are held at once."""
@@ -21,12 +21,12 @@ _OFFSET = 68.0
 """Takes scores far below zero, while their exponentials stay well inside float32."""
 
 
-@op(ops.attention.fact, cost=ops.attention.cost, reach=ops.attention.reach, host=("segments",))
+@kernel_for(ops.attention, host=("segments",))
 def attention_by_head(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: float) -> Tensor:
     result = torch.empty(q.shape, dtype=q.dtype, device=q.device)
     for rows, length in equal_runs(segments):
         views = [x[rows].unflatten(0, (-1, length)).transpose(1, 2) for x in (q, k, v, result)]
-        if length < _SHORT_SEGMENT[q.dtype]:
+        if length < SHORT_SEGMENT[q.dtype]:
             step = max(_SCORE_BYTES // (q.shape[1] * length**2 * q.itemsize), 1)
             for parts in zip(*(view.split(step) for view in views), strict=True):
                 _attend_short(scale, *parts)

@@ -6,17 +6,18 @@ in the product.
 """
 
 import math
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from mmproj.hir import Fact, Module, Node, Rewritten, Stage, ops, replay
-from mmproj.hir.node import Args, op
+from mmproj.hir.node import Args, evaluate, op
 from mmproj.hir.passes import delicate_part
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.kernels import pack
+from mmproj.runtime.proofs import Noise, proven
 
 _BLOCK = 32
 NARROWEST = 640
@@ -24,6 +25,8 @@ NARROWEST = 640
 _EARLY = 0.45
 """The share of a tower's weights that stays unrounded. It picks a few tokens to hold huge values, by close calls."""
 _TINY = 1e-30
+_TOLERANCE = 0.03
+"""For one layer, whose rounding costs about a hundredth."""
 
 
 @op(lambda weight: Fact(torch.float32, weight.shape[:1]))
@@ -65,7 +68,21 @@ def _late_layers(module: Module) -> list[Node]:
     return [layer for layer, start in zip(layers, starts, strict=True) if start > total * _EARLY]
 
 
-def quantise_products(module: Module) -> Rewritten:
+def _in_8_bits(x: Node, weight: Node, bias: Node | None) -> Node:
+    turn = _hadamard(size := math.gcd(x.width, _BLOCK))
+    turned = ops.matmul(weight.to(torch.float32).reshape(-1, size), turn / size).reshape(-1, x.width)
+    scales = channel_scales(turned)
+    return int8_linear(x, pack(turn.to(x.dtype)), pack(quantise(turned, scales)), scales, bias)
+
+
+def _trial(dtype: torch.dtype, noise: Noise) -> tuple[Tensor, Tensor]:
+    shapes = {"x": (5, 64), "weight": (32, 64), "bias": (32,)}
+    args = {ops.given(name, shape, dtype): noise(*shape) for name, shape in shapes.items()}
+    result, expected = evaluate([_in_8_bits(*args), ops.linear(*args)], args.__getitem__)
+    return result, expected
+
+
+def quantise_products(module: Module, device: torch.device) -> Rewritten:
     """The early layers stay as they are, and so does the graph's delicate part."""
     chosen = set(_late_layers(module)) - delicate_part(module)
 
@@ -75,11 +92,10 @@ def quantise_products(module: Module) -> Rewritten:
         if node not in chosen:
             return None
         x, weight, bias = args
-        if (size := math.gcd(x.width, _BLOCK)) < 4 or min(x.width, node.width) < NARROWEST:
+        if math.gcd(x.width, _BLOCK) < 4 or min(x.width, node.width) < NARROWEST:
             return None
-        turn = _hadamard(size)
-        turned = ops.matmul(weight.to(torch.float32).reshape(-1, size), turn / size).reshape(-1, x.width)
-        scales = channel_scales(turned)
-        return int8_linear(x, pack(turn.to(x.dtype)), pack(quantise(turned, scales)), scales, bias)
+        name = f"int8_linear({str(x.dtype).removeprefix('torch.')})"
+        is_sound = proven(name, device, x.dtype, partial(_trial, x.dtype), _TOLERANCE)
+        return _in_8_bits(x, weight, bias) if is_sound else None
 
     return replay(module, rule)

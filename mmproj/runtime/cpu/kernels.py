@@ -1,12 +1,13 @@
-"""Matrix products on packed weights with their neighbours fused in, and the pass that chooses them."""
+"""Matrix products on packed weights with their neighbours fused in, and the rule that chooses them."""
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from mmproj.hir import Module, Node, Rewritten, Stage, ops, replay
-from mmproj.hir.node import Args, op
+from mmproj.hir import Module, Node, Stage, ops
+from mmproj.hir.node import Args, kernel_for, op
+from mmproj.hir.rewrite import Rule
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.attention import attention_by_head
 
@@ -36,14 +37,14 @@ def linear_with(x: Tensor, weight: Tensor, bias: Tensor | None, how: str, other:
     return onednn.product_with(x, weight, bias, how, other)
 
 
-@op(lambda x: x.fact, kernel=True)
+@kernel_for(ops.ACTIVATIONS["gelu_tanh"])
 def lone_gelu_tanh(x: Tensor) -> Tensor:
     """oneDNN's is so much quicker than torch's that it pays for the product with an identity which leads to it."""
     identity = torch.eye(_LANES, dtype=x.dtype, device=x.device)
     return onednn.product(x.reshape(-1, _LANES), identity, None, "gelu_tanh").view(x.shape)
 
 
-@op(ops.rotate.fact, kernel=True)
+@kernel_for(ops.rotate)
 def whole_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """For halves too short for torch to vectorise. A product with a permutation brings each its partner."""
     swap = torch.eye(x.shape[-1], dtype=x.dtype, device=x.device).unflatten(0, (cos.shape[1], 2, -1)).flip(1)
@@ -61,13 +62,13 @@ def fused_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int, t
     )
 
 
-@op(ops.clamp.fact, kernel=True)
+@kernel_for(ops.clamp)
 def scalar_clamp(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     """torch vectorises a clamp only if its bounds are numbers."""
     return x.clamp(low.item(), high.item())
 
 
-@op(ops.rms_norm.fact, kernel=True)
+@kernel_for(ops.rms_norm)
 def lean_rms_norm(x: Tensor, eps: float, weight: Tensor | None) -> Tensor:
     """With one temporary, where torch's makes four."""
     wide = x.to(torch.float32, copy=True)
@@ -75,7 +76,9 @@ def lean_rms_norm(x: Tensor, eps: float, weight: Tensor | None) -> Tensor:
     return (wide if weight is None else wide.mul_(weight.float())).to(x.dtype)
 
 
-def choose_kernels(module: Module, by_head: bool) -> Rewritten:
+def kernel_rule(module: Module, by_head: bool) -> Rule:
+    """Chooses among the kernels above."""
+
     def rule(node: Node, args: Args) -> Node | None:
         def is_fusable(position: int) -> bool:
             """Whether the argument is a bare matrix product that nothing else reads."""
@@ -109,4 +112,4 @@ def choose_kernels(module: Module, by_head: bool) -> Rewritten:
             return lean_rms_norm(*args)
         return attention_by_head(*args) if node.op is ops.attention and by_head else None
 
-    return replay(module, rule)
+    return rule

@@ -24,17 +24,21 @@ def _uses_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def _has(instructions: str) -> bool:
+    return bool(torch.cpu.get_capabilities().get(instructions))
+
+
 def has_bfloat16() -> bool:
-    return _uses_avx512() and torch.cpu._is_avx512_bf16_supported()
+    return _uses_avx512() and _has("avx512_bf16")
 
 
 def has_amx() -> bool:
-    return torch.cpu._is_amx_tile_supported()
+    return _has("amx_tile")
 
 
 def has_int8() -> bool:
     """Without VNNI, oneDNN adds pairs of 8-bit products in 16 bits, where they saturate."""
-    return available() and _uses_avx512() and torch.cpu._is_vnni_supported()
+    return available() and _uses_avx512() and _has("avx512_vnni")
 
 
 def even_blocks(rows: int, most: float) -> list[slice]:

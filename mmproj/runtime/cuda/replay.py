@@ -1,4 +1,4 @@
-"""Running a compiled graph as CUDA graphs, one for each set of shapes."""
+"""Running a lowered graph as CUDA graphs, one for each set of shapes."""
 
 import threading
 from collections import OrderedDict
@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from mmproj.hir import Node, Stage
-from mmproj.runtime.buckets import Buckets
-
-Run = Callable[..., tuple[Tensor, ...]]
+from mmproj.runtime.cuda.buckets import Buckets
+from mmproj.runtime.target import Run
 
 MOST_GRAPHS = 32
+
+_capturing = threading.Lock()
+"""torch allows one capture at a time in a process."""
 
 
 class Captured(NamedTuple):
@@ -25,7 +27,8 @@ class Recorder:
     """Captures on one device. Its graphs share their memory, since only one replays at a time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._pool, self._last = device, torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._device, self._pool = device, torch.cuda.graph_pool_handle()
+        self._last = self._own = torch.cuda.Stream(device)
 
     def follow_last(self) -> None:
         """The last replay may be running on another thread's stream."""
@@ -35,10 +38,10 @@ class Recorder:
 
     def capture(self, run: Run, args: Sequence[Tensor]) -> Captured:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.device(self._device):
-            run(*args)  # compiling and tuning must not happen during a capture
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-                outputs = run(*args)
+        run(*args)  # compiling and planning must not happen during a capture
+        # Without a stream of its own, torch captures on whichever device was the first to capture.
+        with _capturing, torch.cuda.graph(graph, self._pool, self._own, capture_error_mode="thread_local"):
+            outputs = run(*args)
         return Captured(graph.replay, outputs)
 
 
@@ -50,8 +53,7 @@ class Replayer:
         self._varying = {at: node for at, node in enumerate(nodes) if node.stage is not Stage.INITIALIZING}
         self._graphs: OrderedDict[Hashable, tuple[dict[int, Tensor], Captured]] = OrderedDict()
 
-    def __call__(self, args: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
-        """`shapes` are those of the results, without their padding."""
+    def __call__(self, *args: Tensor) -> tuple[Tensor, ...]:
         padded = {at: self._buckets.shape(node, tuple(args[at].shape)) for at, node in self._varying.items()}
         key = tuple(padded.values())
         with self._lock:
@@ -70,14 +72,13 @@ class Replayer:
             self._graphs.move_to_end(key)
             replay, outputs = known[1]
             replay()
-            # Copies, since the next replay overwrites the outputs.
-            return tuple(out[tuple(map(slice, shape))].clone() for out, shape in zip(outputs, shapes, strict=True))
+            return tuple(output.clone() for output in outputs)  # the next replay overwrites them
 
 
 def _fill(buffer: Tensor, value: Tensor) -> None:
-    """Zeros follow the value. The only int32 values are segments' ends, which go on with empty segments instead."""
+    """Zeros follow the value."""
     if buffer.shape == value.shape:
         buffer.copy_(value)
     else:
         buffer[: len(value)] = value
-        buffer[len(value) :] = value[-1] if value.dtype == torch.int32 else 0
+        buffer[len(value) :] = 0
