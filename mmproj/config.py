@@ -37,7 +37,7 @@ class Settings:
             raise self.refusal(key, f"expected something like {default!r}")
         if not isinstance(value, dict):
             self.read[self.prefix + key] = value
-        return cast(T, tuple(value) if isinstance(value, list) else value)
+        return cast(T, _frozen(value))
 
     def positive(self, key: str, default: T) -> T:
         value = self.get(key, default)
@@ -53,7 +53,7 @@ class Settings:
     def require(self, **implemented: Any) -> None:
         """Refuse any other value for settings that change the result."""
         for key, value in implemented.items():
-            if key in self and self.values[key] != value:
+            if key in self and _frozen(self.values[key]) != _frozen(value):
                 raise self.refusal(key, f"mmproj implements only {value!r}")
 
     def section(self, key: str) -> Settings:
@@ -77,9 +77,14 @@ class Settings:
         return "your options" if key in self.options else self.origin
 
 
+def _frozen(value: object) -> object:
+    """JSON's lists as tuples."""
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
+
+
 def _same_kind(value: object, default: object) -> bool:
     if isinstance(default, tuple):
-        return isinstance(value, list | tuple) and all(_same_kind(part, default[0]) for part in value)
+        return isinstance(value, list | tuple) and all(_same_kind(part, like) for like in default[:1] for part in value)
     if isinstance(default, float):
         return isinstance(value, int | float) and not isinstance(value, bool)
     return isinstance(value, type(default)) and isinstance(value, bool) == isinstance(default, bool)

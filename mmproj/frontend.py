@@ -127,6 +127,12 @@ class FrontEnd(Prompter):
                 self._cache.put(keys[at], embedding)
         return [results[at] for at in range(len(sources))]
 
+    def __copy__(self, memo: object = None) -> "FrontEnd":
+        """It never changes, so it is its own copy."""
+        return self
+
+    __deepcopy__ = __copy__
+
     def __repr__(self) -> str:
         modalities = ", ".join(self.modalities)
         return f"<FrontEnd {self.config.model_type} for {modalities}: {self.settings['dtype']} on {self.device}>"

@@ -1,8 +1,8 @@
 """Graphs as torch modules whose chosen weights train."""
 
 import json
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -20,10 +20,32 @@ from mmproj.pipeline import Item, Pipeline, modules_for
 from mmproj.threads import ahead
 
 
+class _Trained(Mapping[str, Tensor]):
+    """A module's parameters as they are now, by their names in the graph, and in the float32 that it expects."""
+
+    def __init__(self, module: nn.Module, names: Collection[str]) -> None:
+        self._module, self._names = module, names
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return getattr(self._module, _attribute(name)).float()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+def _attribute(name: str) -> str:
+    return name.replace(".", "/")  # torch keeps the dot for submodules
+
+
 class GraphModule(nn.Module):
     """A graph whose weights with the given prefixes are float32 parameters. It runs on the plain lowering.
 
-    The rest stay frozen on the device that is chosen here. `dtype` is that of the matrix products.
+    The rest stay frozen. `dtype` is that of the matrix products. It moves, copies and pickles as any module does.
     """
 
     def __init__(
@@ -38,16 +60,39 @@ class GraphModule(nn.Module):
         prefixes, self.graph = (train,) if isinstance(train, str) else tuple(train), graph
         if idle := [prefix for prefix in prefixes if not any(name.startswith(prefix) for name in graph.hir.weights)]:
             raise ConfigError(f"no weight of the graph starts with {idle[0]!r}; see graph.input_keys")
-        modules, place = self._modules_to_bind(graph.hir), runtime.target_for(device, dtype).device
-        self._stored = runtime.checked(modules, weights)
-        self._trained = {
-            name: nn.Parameter(tensor.to(place, torch.float32, copy=True))
-            for name, tensor in self._stored.items()
-            if name.startswith(prefixes)
-        }
-        for name, parameter in self._trained.items():
-            self.register_parameter(name.replace(".", "/"), parameter)
-        self._plans = runtime.bind_all(modules, self._stored, device, dtype, trained=self._trained)
+        stored = runtime.checked(self._modules_to_bind(graph.hir), weights)
+        target = runtime.target_for(device, dtype, runtime.stored_dtype(stored))
+        self._device, self._dtype = target.device, target.dtype
+        self._names = [name for name in stored if name.startswith(prefixes)]
+        for name in self._names:
+            trained = stored.pop(name).to(self._device, torch.float32, copy=True)
+            self.register_parameter(_attribute(name), nn.Parameter(trained))
+        # Copies, since they are bound again after a move, and the caller's may have changed by then.
+        self._frozen = {name: tensor.to("cpu", copy=True) for name, tensor in stored.items()}
+        self._bind()
+
+    def _bind(self) -> None:
+        modules, trained = self._modules_to_bind(self.graph.hir), _Trained(self, self._names)
+        shapes_only = {name: torch.zeros(()).expand(self.graph.hir.weights[name]) for name in trained}
+        self._plans = runtime.bind_all(modules, self._frozen | shapes_only, self._device, self._dtype, trained=trained)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """torch calls this for `to`, `cuda`, `half` and the like. What `fn` does to a sample says where we go."""
+        sample = fn(torch.empty(0, device=self._device, dtype=self._dtype))
+        target = runtime.target_for(sample.device, sample.dtype)
+        super()._apply(fn, recurse)
+        if (target.device, target.dtype) != (self._device, self._dtype):
+            self._device, self._dtype = target.device, target.dtype
+            self._bind()
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name not in ("_plans", "_pipeline")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._device = next((parameter.device for parameter in self.parameters()), self._device)  # map_location
+        self._bind()
 
     def _modules_to_bind(self, hir: Module) -> list[Module]:
         return [hir.select(list(hir.outputs)[:1])]
@@ -57,7 +102,7 @@ class GraphModule(nn.Module):
 
     def weights(self) -> dict[str, Tensor]:
         """All of them by their names in the graph, as they now are: what `bind` takes."""
-        return {**self._stored, **{name: parameter.detach() for name, parameter in self._trained.items()}}
+        return self._frozen | {name: tensor.detach() for name, tensor in _Trained(self, self._names).items()}
 
 
 class Projector(GraphModule):
@@ -88,9 +133,13 @@ class Projector(GraphModule):
             name: _initial(name, shape) for name, shape in graph.hir.weights.items() if name.startswith(f"{PREFIX}.")
         }
         tower = runtime.checked([graph.hir.select(["features"])], checkpoint)
-        super().__init__(graph, {**tower, **fresh}, train, device, dtype)
         self.config, self.modality = config, modality
-        self._pipeline = Pipeline(modality, builders.encoder_for(config, modality).geometry(config), "", *self._plans)
+        super().__init__(graph, {**tower, **fresh}, train, device, dtype)
+
+    def _bind(self) -> None:
+        super()._bind()
+        geometry = builders.encoder_for(self.config, self.modality).geometry(self.config)
+        self._pipeline = Pipeline(self.modality, geometry, "", *self._plans)
 
     def _modules_to_bind(self, hir: Module) -> list[Module]:
         return modules_for(hir, features=False)

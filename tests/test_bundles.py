@@ -1,6 +1,8 @@
 """Saved graphs, extracted front ends, and projectors of one's own."""
 
+import copy
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -162,4 +164,33 @@ def test_a_projector_on_frames_streams(tmp_path):
             loaded.encode_audio(clip).tensor,
         )
         < 1e-4
+    )
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))])
+def test_a_copy_of_a_projector_trains_by_itself(tiny, duplicate):
+    original, clip = projectors.Projector(tiny("whisper"), "audio", HEADS["linear"], device="cpu"), sources("audio")[0]
+    before, twin = original(clip).detach(), duplicate(original)
+    assert twin(clip).equal(before)
+    twin(clip).square().sum().backward()
+    torch.optim.SGD(twin.parameters(), 0.1).step()
+    assert all(parameter.grad is None for parameter in original.parameters())
+    assert original(clip).equal(before) and not twin(clip).equal(before)
+
+
+def test_a_projectors_frozen_weights_follow_it(tiny):
+    projector, clip = projectors.Projector(tiny("whisper"), "audio", HEADS["linear"], device="cpu"), sources("audio")[0]
+    exact, halved = projector(clip).detach(), torch.nn.Sequential(projector).to(torch.bfloat16)(clip)
+    assert halved.dtype == torch.bfloat16 and 0 < error(halved.detach(), exact) < 4e-2
+    halved.sum().backward()
+    assert all(parameter.grad.any() for parameter in projector.parameters())
+    with pytest.raises(mmproj.ConfigError, match="float64"):
+        projector.double()
+    assert projector.to("meta")(clip).is_meta
+
+
+def test_a_copy_of_a_front_end_still_encodes(front):
+    clip = sources("audio")[0]
+    assert (
+        copy.deepcopy([front("whisper")])[0].encode_audio(clip).tensor.equal(front("whisper").encode_audio(clip).tensor)
     )

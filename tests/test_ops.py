@@ -160,18 +160,28 @@ def test_a_gather_equals_the_loop(example, a, b, lengths):
     assert torch.equal(gather(*values), run(node, lengths)[0])
 
 
-@pytest.mark.parametrize(
-    "node",
-    [
-        ops.frames(rows(2), LENGTHS, LENGTHS, size=4, hop=1, pad=1),
-        EXAMPLES["local_attention"](2, 3),
-        EXAMPLES["linear"](2, 3),
-    ],
-)
-def test_reach_is_how_far_a_change_spreads(node):
-    changed = run(node, [20], lambda media: media.index_fill(0, torch.tensor(10), 3.0))[0] != run(node, [20])[0]
-    back, ahead = node.op.reach(*node.args)
-    assert changed.flatten(1).any(1).nonzero().flatten().tolist() == list(range(10 - ahead, 10 + back + 1))
+ALONG_ROWS = EXAMPLES | ONEDNN | {name: lambda a, b, name=name: OPS[name](rows(a), 2.0) for name in ["floordiv", "mod"]}
+ALONG_ROWS |= {
+    "frames": lambda a, b: ops.frames(rows(2), LENGTHS, LENGTHS, size=4, hop=1, pad=1),
+    "reshape": lambda a, b: rows(a, b).reshape(-1, b, a),
+    "eq": lambda a, b: ops.eq(rows(a), 3.0),
+}
+
+
+def has_reach(name):
+    node = ALONG_ROWS[name](2, 3)
+    return node.op.reach(*node.args) is not None
+
+
+@pytest.mark.parametrize("name", list(filter(has_reach, ALONG_ROWS if onednn.available() else EXAMPLES)))
+def test_reach_is_how_far_a_change_spreads(name):
+    node = ALONG_ROWS[name](2, 3)
+    reach = node.op.reach(*node.args)
+    changed = torch.zeros(20, dtype=torch.bool)
+    for value in (3.0, -3.0):
+        after = run(node, [20], lambda media, value=value: media.index_fill(0, torch.tensor(10), value))[0]
+        changed |= (after != run(node, [20])[0]).flatten(1).any(1)
+    assert changed.nonzero().flatten().tolist() == list(range(10 - reach.ahead, 10 + reach.back + 1))
 
 
 @needs_onednn

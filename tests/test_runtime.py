@@ -10,7 +10,7 @@ import mmproj
 from mmproj import builders
 from mmproj.hir import Source, ops
 from mmproj.hir.node import evaluate
-from mmproj.runtime.cpu import blocks, kernels, onednn
+from mmproj.runtime.cpu import blocks, onednn
 from mmproj.runtime.weights import checked
 from tests.inputs import graph_inputs, sources
 from tests.samples import error, photo, voice
@@ -109,7 +109,7 @@ def test_blocks_of_rows_give_the_same_result(tiny, front, monkeypatch, name, mod
     monkeypatch.setattr(blocks, "even_blocks", lambda *args: counts.append(args) or onednn.even_blocks(*args))
     results = mmproj.load(tiny(name), device="cpu", dtype="float32").encode(modality, inputs)
     assert max(error(a.tensor, b.tensor) for a, b in zip(results, wanted, strict=True)) < 1e-5
-    assert counts or not front(name).pipeline(modality).plan.hir.find(kernels.attention_by_head)
+    assert counts
 
 
 def test_values_held_a_block_at_a_time_do_not_limit_a_batch(tiny):

@@ -16,7 +16,7 @@ from mmproj.errors import GraphError
 from mmproj.hir import ops
 from mmproj.hir.drawing import svg
 from mmproj.hir.facts import Dim, static
-from mmproj.hir.node import Node, Op, Stage, evaluate, schedule
+from mmproj.hir.node import Node, Op, Pairs, Stage, evaluate, schedule
 from mmproj.hir.printing import listing
 
 Size = tuple[int, ...]
@@ -99,7 +99,7 @@ class Module:
 
     def extents(self, dims: Sequence[int | Dim], sizes: Sequence[Size]) -> list[int]:
         """The real lengths of axes, for items of these sizes."""
-        symbols = list({dim.lengths for dim in dims if isinstance(dim, Dim) and dim.lengths})
+        symbols = list({dim.lengths for dim in dims if isinstance(dim, Dim) and dim.lengths is not None})
         sums = [int(lengths.sum()) for lengths in self.layout(symbols, sizes)]
         totals: dict[Node | None, int] = dict(zip(symbols, sums, strict=True))
         return [dim.factor * totals.get(dim.lengths, len(sizes)) if isinstance(dim, Dim) else dim for dim in dims]
@@ -113,12 +113,15 @@ class Module:
         sizes, count = self.read_sizes(sizes), 0
         for node in self.nodes if nodes is None else nodes:
             if node.stage is Stage.RUN and (cost := node.op.cost(*node.args)):
-                if isinstance(cost, tuple):
-                    per_column = cost[0] * int(self.layout([cost[1]], sizes)[0].square().sum())
+                if isinstance(cost, Pairs):
+                    per_column = cost.flops * int(torch.dot(*self.layout([cost.queries, cost.keys], sizes)))
                 else:
                     per_column = cost * self.extents(node.shape[:1], sizes)[0]
                 count += per_column * math.prod(map(static, node.shape[1:]))
         return count
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Module, (dict(self.outputs), self.spellings)
 
     def __repr__(self) -> str:
         return f"<Module of {len(self.nodes)} nodes: {dict(self.outputs)}>"
@@ -147,5 +150,5 @@ class ProjectionGraph(NamedTuple):
 
     @staticmethod
     def of(hir: Module) -> ProjectionGraph:
-        sizes = ["sizes"] if hir.sizes else []
+        sizes = ["sizes"] if hir.sizes is not None else []
         return ProjectionGraph(hir, hir.output, (hir.media.args[0], *sizes, *hir.weights, *hir.constants))

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -44,6 +44,19 @@ class Reach(NamedTuple):
     ahead: int = 0
 
 
+def row_by_row(*args: Any) -> Reach:
+    """The reach of an op whose every row comes from the same row of its inputs."""
+    return Reach()
+
+
+class Pairs(NamedTuple):
+    """The cost of attention: `flops` for each column, and for each pair of a query and a key in one segment."""
+
+    flops: int
+    queries: Node
+    keys: Node
+
+
 OPS: dict[str, Op] = {}
 
 
@@ -57,10 +70,10 @@ class Op:
     name: str
     run: Callable[..., torch.Tensor]
     fact: Callable[..., Fact]
-    cost: Callable[..., int | tuple[int, Node]] = lambda *args: 0
-    """FLOPs of matrix products for each output element; with segments, for each row of the element's segment."""
-    reach: Callable[..., Reach | None] = lambda *args: Reach()
-    """None if a row may depend on its whole item."""
+    cost: Callable[..., int | Pairs] = lambda *args: 0
+    """FLOPs of matrix products for each output element."""
+    reach: Callable[..., Reach | None] = lambda *args: None
+    """None if a row may depend on its whole item, which is assumed of an op that does not say."""
     host: tuple[str, ...] = ()
     """Parameters that steer a loop, and so stay on the host."""
     kernel: bool = False
@@ -70,7 +83,11 @@ class Op:
     source: Source = Source.NONE
 
     def __post_init__(self) -> None:
-        OPS[self.name] = self
+        if OPS.setdefault(self.name, self) is not self:
+            raise GraphError(f"there is already an op named {self.name!r}, and saved graphs know ops by name")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return op_named, (self.name,)
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -87,6 +104,13 @@ class Op:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def op_named(name: str) -> Op:
+    """The op that a saved graph means."""
+    if name not in OPS:
+        raise GraphError(f"it uses the op {name!r}, which this mmproj lacks; upgrade mmproj, or define that op first")
+    return OPS[name]
 
 
 def op(fact: Callable[..., Fact], **traits: Any) -> Callable[[Callable[..., torch.Tensor]], Op]:
@@ -196,11 +220,41 @@ class Node:
     def __repr__(self) -> str:
         return f"<{self.op.name}: {self.fact}>"
 
+    def __bool__(self) -> NoReturn:
+        raise GraphError(f"{self} has no value yet, so Python cannot branch on it; use a guard, or ops.clamp")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float):
+            raise GraphError(f"{self} has no value yet to compare with {other}; ops.eq makes a node that does")
+        return self is other
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a flat list, since a graph is far deeper than pickle can recurse."""
+        places = {node: _Place(number) for number, node in enumerate(schedule([self]))}
+
+        def placed(args: Args) -> Args:
+            return tuple(places[arg] if isinstance(arg, Node) else arg for arg in args)
+
+        return _rebuilt, ([(node.op, placed(node.args), placed(node.controls)) for node in places],)
+
+    __hash__ = object.__hash__
     __add__, __radd__ = _operator("add"), _operator("add")
     __mul__, __rmul__ = _operator("mul"), _operator("mul")
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
     __truediv__, __floordiv__, __mod__ = _operator("truediv"), _operator("floordiv"), _operator("mod")
     __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
+
+
+class _Place(int):
+    """A node's place in a pickled list."""
+
+
+def _rebuilt(steps: list[tuple[Op, Args, Args]]) -> Node:
+    nodes: list[Node] = []
+    for op, *lists in steps:
+        args, controls = (tuple(nodes[arg] if isinstance(arg, _Place) else arg for arg in each) for each in lists)
+        nodes.append(Node.of(op, args, controls))
+    return nodes[-1]
 
 
 def schedule(targets: Iterable[Node], stop: Callable[[Node], bool] = lambda node: False) -> list[Node]:

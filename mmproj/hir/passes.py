@@ -52,7 +52,8 @@ def merge_projections(module: Module) -> Rewritten:
 
 
 def _bias(layer: Node) -> Node:
-    return layer.args[2] or (ops.arange(layer.width) * 0).to(layer.dtype)
+    *_, bias = layer.args
+    return (ops.arange(layer.width) * 0).to(layer.dtype) if bias is None else bias
 
 
 def fold_quick_gelu(module: Module) -> Rewritten:
@@ -63,7 +64,7 @@ def fold_quick_gelu(module: Module) -> Rewritten:
             return None
         if (first := args[0].args[0]).op is not ops.linear:
             return None
-        steeper = ops.linear(first.args[0], *(part and part * QUICK_GELU_SLOPE for part in first.args[1:]))
+        steeper = ops.linear(first.args[0], *(part * QUICK_GELU_SLOPE for part in first.inputs[1:]))
         return ops.linear(ops.ACTIVATIONS["silu"](steeper), args[1] / QUICK_GELU_SLOPE, args[2])
 
     return replay(module, rule)
@@ -80,7 +81,7 @@ def align_hidden_widths(module: Module) -> Rewritten:
     def widened(hidden: Node) -> Node | None:
         if hidden.op is ops.linear:
             x, weight, bias = hidden.args
-            return ops.linear(x, padded(weight, 0), bias and padded(bias, 0))
+            return ops.linear(x, padded(weight, 0), None if bias is None else padded(bias, 0))
         if hidden.op not in (ops.mul, *ops.ACTIVATIONS.values()) or any(x.shape != hidden.shape for x in hidden.inputs):
             return None
         operands = [widened(arg) if isinstance(arg, Node) else arg for arg in hidden.args]
@@ -90,7 +91,7 @@ def align_hidden_widths(module: Module) -> Rewritten:
         if node.op is not ops.linear or args[0].width % 8 == 0:
             return None
         hidden, weight, bias = args
-        return (wide := widened(hidden)) and ops.linear(wide, padded(weight, 1), bias)
+        return None if (wide := widened(hidden)) is None else ops.linear(wide, padded(weight, 1), bias)
 
     return replay(module, rule)
 
@@ -115,7 +116,7 @@ def set_precision(module: Module, dtype: torch.dtype, spare_delicate: bool = Fal
         working = (
             dtype if node.op in (ops.linear, ops.strided_conv) else max(activations, key=lambda kind: kind.itemsize)
         )
-        return node.op(*(_convert(arg, working) if arg in floats else arg for arg in args))
+        return node.op(*(_convert(arg, working) if isinstance(arg, Node) else arg for arg in args))
 
     result, moved = replay(module, rule)
     outputs = {name: _convert(x, dtype) if x.shape[1:] else x for name, x in result.outputs.items()}

@@ -57,15 +57,15 @@ class _Pulser:
             return self._frames(*args)
         if ops.local_attention in (node.op, node.op.stands_for):
             return self._local_attention(node.op, *args)
+        if node.op is ops.reshape and node.shape[0] != node.inputs[0].shape[0]:
+            raise GraphError("regroups the stream's rows")
         if node.op.reach(*node.args) != Reach() or any(
             Source.SIZES in a.sources and a.stage is Stage.LAYOUT for a in node.inputs
         ):
             raise GraphError("needs its whole clip")
         if any(Source.MEDIA not in a.sources and a.stage is Stage.RUN for a in node.inputs):
             raise GraphError("needs to know each row's place in the whole clip")
-        if (new := Node.of(node.op, args)).shape[0] not in self._progress:
-            raise GraphError("regroups the stream's rows")
-        return new
+        return Node.of(node.op, args)
 
     def _tracked(self, x: Node, progress: _Progress) -> Node:
         self._progress[x.shape[0]] = progress

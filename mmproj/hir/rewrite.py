@@ -26,7 +26,8 @@ def replay(module: Module, rule: Rule) -> Rewritten:
     moved: dict[Node, Node] = {}
     for old in module.nodes:
         args = tuple(moved[arg] if isinstance(arg, Node) else arg for arg in old.args)
-        new = rule(old, args) or Node.of(old.op, args, tuple(moved[guard] for guard in old.controls))
+        if (new := rule(old, args)) is None:
+            new = Node.of(old.op, args, tuple(moved[guard] for guard in old.controls))
         # Rules need not think of guards: any that one has dropped is put back here.
         moved[old] = new.after(*(moved[guard] for guard in old.guards))
     result = replace(module, outputs={name: moved[node] for name, node in module.outputs.items()})

@@ -11,7 +11,7 @@ import torch
 
 from mmproj.errors import GraphError, MmprojError
 from mmproj.hir.module import Module
-from mmproj.hir.node import OPS, Node
+from mmproj.hir.node import Node, op_named
 from mmproj.hir.ops import Constant
 
 FORMAT, VERSION = "mmproj-graph", 1
@@ -64,9 +64,7 @@ def from_json(saved: Any) -> Module:
 
     try:
         for name, args, controls in saved["nodes"]:
-            if name not in OPS:
-                raise GraphError(f"it uses the op {name!r}, which this mmproj lacks; upgrade mmproj to open it")
-            nodes.append(Node.of(OPS[name], tuple(map(read, args)), tuple(nodes[guard] for guard in controls)))
+            nodes.append(Node.of(op_named(name), tuple(map(read, args)), tuple(nodes[guard] for guard in controls)))
         return Module({name: nodes[at] for name, at in saved["outputs"]}, tuple(map(tuple, saved["spellings"])))
     except MmprojError:
         raise

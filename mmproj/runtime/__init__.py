@@ -4,6 +4,18 @@ from mmproj.runtime.binding import bind, bind_all, target_for, transform
 from mmproj.runtime.plan import Plan, batches
 from mmproj.runtime.probing import compare, profile
 from mmproj.runtime.proofs import flaws
-from mmproj.runtime.weights import checked
+from mmproj.runtime.weights import checked, stored_dtype
 
-__all__ = ["Plan", "batches", "bind", "bind_all", "checked", "compare", "flaws", "profile", "target_for", "transform"]
+__all__ = [
+    "Plan",
+    "batches",
+    "bind",
+    "bind_all",
+    "checked",
+    "compare",
+    "flaws",
+    "profile",
+    "stored_dtype",
+    "target_for",
+    "transform",
+]

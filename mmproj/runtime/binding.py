@@ -16,7 +16,7 @@ from mmproj.runtime.cuda import Cuda
 from mmproj.runtime.lowering import Slot
 from mmproj.runtime.plan import Plan
 from mmproj.runtime.target import Target
-from mmproj.runtime.weights import checked
+from mmproj.runtime.weights import checked, stored_dtype
 
 Device = str | torch.device
 DType = str | torch.dtype
@@ -100,8 +100,7 @@ def bind_all(
     `trained` weights are read in every run, on the plain lowering, so that gradients reach them.
     """
     tensors = checked(modules, weights)
-    stored = max(tensors.values(), key=Tensor.numel).dtype if tensors else torch.float32
-    target = target_for(device, dtype, stored, compile)
+    target = target_for(device, dtype, stored_dtype(tensors), compile)
     if trained is not None:
         modules, target = [unfreeze(hir, trained).hir for hir in modules], Target(target.device, target.dtype)
 

@@ -53,7 +53,7 @@ class Plan:
         initialize: Callable[[Slot], Tensor],
         trained: Mapping[str, Tensor] | None = None,
     ) -> None:
-        self.hir, self.target, self._trained = hir, target, trained or {}
+        self.hir, self.target, self._trained = hir, target, {} if trained is None else trained
         self._per_item = {node.args[0] for node in hir.find(ops.per_item)}
         self._given = {node.args[0] for node in hir.find(ops.given)} - self._trained.keys()
         self.lowered, self._slots = target.lower(hir)
@@ -124,6 +124,9 @@ class Plan:
         media = self.target.upload(self._checked(media, self.hir.extents(self.hir.media.shape[:1], rows)[0]))
         with self.target.selected():
             _Stepper(self.lowered, watch).run(*self._arguments(rows, {self.hir.media.args[0]: media}))
+
+    def __deepcopy__(self, memo: object) -> "Plan":
+        return self
 
     def derived(self, hir: Module) -> "Plan":
         """An uncompiled plan for a rewrite of this one's graph, which shares its weights."""

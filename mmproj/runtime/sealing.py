@@ -42,7 +42,7 @@ def sealed_call(module: Module, node: Node) -> tuple[Callable[..., Tensor], tupl
     if rows == node.inputs[0].shape[0]:
         ruler, factor = node.inputs[0], 1
     elif isinstance(rows, Dim):
-        ruler, factor = ops.positions(rows.lengths) if rows.lengths else module.sizes, rows.factor
+        ruler, factor = ops.positions(rows.lengths) if rows.lengths is not None else module.sizes, rows.factor
     else:
         ruler, factor = ops.arange(1), rows
     arguments = json.dumps([_TENSOR if isinstance(arg, Node) else arg for arg in node.args])

@@ -43,6 +43,11 @@ def checked(modules: Sequence[Module], weights: Mapping[str, Tensor]) -> dict[st
     return tensors
 
 
+def stored_dtype(tensors: Mapping[str, Tensor]) -> torch.dtype:
+    """That of the largest tensor, since small ones are often kept in float32."""
+    return max(tensors.values(), key=Tensor.numel).dtype if tensors else torch.float32
+
+
 def _is_quantised(name: str, weights: Mapping[str, Tensor]) -> bool:
     layer, _, kind = name.rpartition(".")
     return kind == "weight" and any(f"{layer}.{companion}" in weights for companion in _QUANTISED)

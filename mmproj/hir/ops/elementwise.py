@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmproj.hir.facts import Fact, expect
-from mmproj.hir.node import Node, Op, op
+from mmproj.hir.node import Node, Op, op, row_by_row
 
 
 def broadcast(*operands: Node | float | None) -> Fact:
@@ -37,17 +37,17 @@ def _truth(a: Node | float, b: Node | float) -> Fact:
 
 
 def _unary(name: str, function: Callable[[Tensor], Tensor]) -> Op:
-    return Op(name, lambda x: function(x), _floats)
+    return Op(name, lambda x: function(x), _floats, reach=row_by_row)
 
 
-add = Op("add", operator.add, broadcast)
-sub = Op("sub", operator.sub, broadcast)
-mul = Op("mul", operator.mul, broadcast)
-floordiv = Op("floordiv", operator.floordiv, broadcast)
-mod = Op("mod", operator.mod, broadcast)
-truediv = Op("truediv", operator.truediv, _floats)
-le = Op("le", operator.le, _truth)
-eq = Op("eq", operator.eq, _truth)
+add = Op("add", operator.add, broadcast, reach=row_by_row)
+sub = Op("sub", operator.sub, broadcast, reach=row_by_row)
+mul = Op("mul", operator.mul, broadcast, reach=row_by_row)
+floordiv = Op("floordiv", operator.floordiv, broadcast, reach=row_by_row)
+mod = Op("mod", operator.mod, broadcast, reach=row_by_row)
+truediv = Op("truediv", operator.truediv, _floats, reach=row_by_row)
+le = Op("le", operator.le, _truth, reach=row_by_row)
+eq = Op("eq", operator.eq, _truth, reach=row_by_row)
 
 sin = _unary("sin", torch.sin)
 cos = _unary("cos", torch.cos)
@@ -73,17 +73,17 @@ def _clamp_fact(x: Node, low: Node | float | None, high: Node | float | None) ->
     return broadcast(x, low, high)
 
 
-@op(_clamp_fact)
+@op(_clamp_fact, reach=row_by_row)
 def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
     return x.clamp(low, high)
 
 
-@op(_floats)
+@op(_floats, reach=row_by_row)
 def delicate(x: Tensor) -> Tensor:
     """Marks a value that slight rounding, anywhere on the way to it, can change by much."""
     return x
 
 
-@op(lambda x, dtype: Fact(dtype, x.shape))
+@op(lambda x, dtype: Fact(dtype, x.shape), reach=row_by_row)
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype)

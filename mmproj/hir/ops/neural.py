@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mmproj.hir.facts import Dim, Fact, expect, total
-from mmproj.hir.node import Node, Reach, op
+from mmproj.hir.node import Node, Pairs, Reach, op, row_by_row
 from mmproj.hir.ops.segments import expect_lengths
 
 
@@ -24,7 +24,7 @@ def _linear_fact(x: Node, weight: Node, bias: Node | None) -> Fact:
     return Fact(x.dtype, (*x.shape[:-1], weight.shape[0]))
 
 
-@op(_linear_fact, cost=lambda x, *args: 2 * x.width)
+@op(_linear_fact, cost=lambda x, *args: 2 * x.width, reach=row_by_row)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A layer's matrix product: the op at which a run drops to its working dtype."""
     return F.linear(x, weight, bias)
@@ -37,7 +37,7 @@ def _conv_fact(x: Node, kernel: Node, bias: Node | None, pad_steps: int) -> Fact
     return Fact(x.dtype, (x.shape[0], (x.extent(1) + 2 * pad_steps - 1) // 2, (x.extent(2) + 1) // 2, kernel.shape[0]))
 
 
-@op(_conv_fact, cost=lambda x, *args: 18 * x.width)
+@op(_conv_fact, cost=lambda x, *args: 18 * x.width, reach=row_by_row)
 def strided_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int) -> Tensor:
     """A 3x3 convolution of stride 2 on [rows, steps, bands, channels]. As a product, cuDNN's TF32 stays out of it."""
     fields = F.pad(x, (0, 0, 1, 1, pad_steps, pad_steps)).unfold(1, 3, 2).unfold(2, 3, 2).movedim(3, -1)
@@ -50,7 +50,7 @@ def _matmul_fact(x: Node, matrix: Node) -> Fact:
     return Fact(x.dtype, (*x.shape[:-1], matrix.width))
 
 
-@op(_matmul_fact, cost=lambda x, matrix: 2 * x.width)
+@op(_matmul_fact, cost=lambda x, matrix: 2 * x.width, reach=row_by_row)
 def matmul(x: Tensor, matrix: Tensor) -> Tensor:
     """A matrix product that keeps the precision of its input."""
     return x @ matrix
@@ -62,12 +62,12 @@ def _norm_fact(x: Node, eps: float, *affine: Node | None) -> Fact:
     return Fact(x.dtype, x.shape)
 
 
-@op(_norm_fact)
+@op(_norm_fact, reach=row_by_row)
 def layer_norm(x: Tensor, eps: float, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
-@op(_norm_fact)
+@op(_norm_fact, reach=row_by_row)
 def rms_norm(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], weight, eps)
 
@@ -79,7 +79,7 @@ def _rotate_fact(x: Node, cos: Node, sin: Node) -> Fact:
     return Fact(x.dtype, x.shape)
 
 
-@op(_rotate_fact)
+@op(_rotate_fact, reach=row_by_row)
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Rotary positions on [rows, heads, width], in float32, with tables of [rows, groups, angles].
 
@@ -115,7 +115,7 @@ def equal_runs(segments: Tensor) -> Iterator[tuple[slice, int]]:
         start = stop
 
 
-@op(_attention_fact, host=("segments",), reach=lambda *args: None, cost=lambda q, k, v, segments, scale: (4, segments))
+@op(_attention_fact, host=("segments",), cost=lambda q, k, v, segments, scale: Pairs(4, segments, segments))
 def attention(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: float) -> Tensor:
     """Every row attends to all the rows of its segment."""
     results = []
@@ -133,7 +133,11 @@ def _query_attention_fact(k: Node, v: Node, queries: Node, lengths: Node, counts
     return Fact(k.dtype, (total(counts), *queries.shape[1:]))
 
 
-@op(_query_attention_fact, host=("lengths", "counts"), reach=lambda *args: None)
+@op(
+    _query_attention_fact,
+    host=("lengths", "counts"),
+    cost=lambda k, v, queries, lengths, counts, scale: Pairs(4, counts, lengths),
+)
 def query_attention(k: Tensor, v: Tensor, queries: Tensor, lengths: Tensor, counts: Tensor, scale: float) -> Tensor:
     """The same few queries attend to each item's rows. `counts` is their number, for each item."""
     items = zip(*(x.transpose(0, 1).split(lengths.tolist(), 1) for x in (k, v)), strict=True)
@@ -175,7 +179,7 @@ def _power_fact(x: Node, points: int) -> Fact:
     return Fact(x.dtype, (*x.shape[:-1], points // 2 + 1))
 
 
-@op(_power_fact)
+@op(_power_fact, reach=row_by_row)
 def power(x: Tensor, points: int) -> Tensor:
     """The power spectrum of each frame. An FFT, since a matrix product under TF32 would drown the quiet bins."""
     if not len(x):  # a stream's last step may have no frames, which the FFT refuses

@@ -74,7 +74,7 @@ def _mirror_fact(x: Node, lengths: Node, extended: Node, margin: int) -> Fact:
     return Fact(x.dtype, (total(extended),))
 
 
-@op(_mirror_fact, host=("lengths", "extended"), reach=lambda *args: None)
+@op(_mirror_fact, host=("lengths", "extended"))
 def mirror(x: Tensor, lengths: Tensor, extended: Tensor, margin: int) -> Tensor:
     """Lengthen each item to `extended`: zeros after it, and then `margin` reflected samples at both ends."""
     parts = []
@@ -89,13 +89,13 @@ def _item_max_fact(x: Node, lengths: Node) -> Fact:
     return Fact(x.dtype, lengths.shape)
 
 
-@op(_item_max_fact, host=("lengths",), reach=lambda *args: None)
+@op(_item_max_fact, host=("lengths",))
 def item_max(x: Tensor, lengths: Tensor) -> Tensor:
     """Each item's largest element."""
     return torch.stack([item.amax() for item in x.split(lengths.tolist())])
 
 
-@op(take.fact, reach=take.reach)
+@op(take.fact)
 def trim(x: Tensor, index: Tensor) -> Tensor:
     """Take the rows that are not an excerpt's context. For a whole clip, and so for a stream, those are all."""
     return take.run(x, index)
@@ -106,7 +106,7 @@ def _prepend_fact(history: Node, x: Node, lengths: Node) -> Fact:
     return Fact(x.dtype, (total(lengths), *x.shape[1:]))
 
 
-@op(_prepend_fact, reach=lambda *args: None)
+@op(_prepend_fact)
 def prepend(history: Tensor, x: Tensor, lengths: Tensor) -> Tensor:
     """A stream's one item behind its earlier rows. `lengths` is their sum."""
     return torch.cat([history, x])

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mmproj.hir.facts import Dim, Fact, Shape, expect, static
-from mmproj.hir.node import Node, op
+from mmproj.hir.node import Node, Reach, op
 
 
 def _splice(shape: Shape, axis: int, *extents: int) -> Shape:
@@ -14,6 +14,10 @@ def _splice(shape: Shape, axis: int, *extents: int) -> Shape:
     expect(0 <= axis < len(shape), "there is no such axis")
     static(shape[axis])
     return (*shape[:axis], *extents, *shape[axis + 1 :])
+
+
+def _reach(keeps_rows: bool) -> Reach | None:
+    return Reach() if keeps_rows else None
 
 
 def _reshape_fact(x: Node, shape: tuple[int, ...]) -> Fact:
@@ -25,7 +29,7 @@ def _reshape_fact(x: Node, shape: tuple[int, ...]) -> Fact:
     return Fact(x.dtype, (Dim(rows.lengths, count) if isinstance(rows, Dim) else count, *shape[1:]))
 
 
-@op(_reshape_fact)
+@op(_reshape_fact, reach=lambda x, shape: _reach(x.shape[:1] == _reshape_fact(x, shape).shape[:1]))
 def reshape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x.reshape(shape)
 
@@ -35,7 +39,7 @@ def _permute_fact(x: Node, axes: tuple[int, ...]) -> Fact:
     return Fact(x.dtype, tuple(x.shape[axis] for axis in axes))
 
 
-@op(_permute_fact)
+@op(_permute_fact, reach=lambda x, axes: _reach(axes[:1] == (0,)))
 def permute(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     return x.permute(axes)
 
@@ -46,7 +50,7 @@ def _narrow_fact(x: Node, axis: int, start: int, count: int) -> Fact:
     return Fact(x.dtype, shape)
 
 
-@op(_narrow_fact)
+@op(_narrow_fact, reach=lambda x, axis, *args: _reach(axis > 0))
 def narrow(x: Tensor, axis: int, start: int, count: int) -> Tensor:
     return x.narrow(axis, start, count)
 
@@ -56,7 +60,7 @@ def _concat_fact(axis: int, *parts: Node) -> Fact:
     return Fact(parts[0].dtype, _splice(parts[0].shape, axis, sum(static(part.shape[axis]) for part in parts)))
 
 
-@op(_concat_fact)
+@op(_concat_fact, reach=lambda axis, *parts: _reach(axis > 0))
 def concat(axis: int, *parts: Tensor) -> Tensor:
     return torch.cat(parts, axis)
 
@@ -66,7 +70,7 @@ def _reduce_fact(x: Node, axis: int, how: str) -> Fact:
     return Fact(x.dtype, _splice(x.shape, axis))
 
 
-@op(_reduce_fact)
+@op(_reduce_fact, reach=lambda x, axis, how: _reach(axis > 0))
 def reduce(x: Tensor, axis: int, how: str) -> Tensor:
     return x.sum(axis) if how == "sum" else x.mean(axis)
 
@@ -76,7 +80,7 @@ def _take_fact(x: Node, index: Node) -> Fact:
     return Fact(x.dtype, index.shape + x.shape[1:])
 
 
-@op(_take_fact, reach=lambda x, index: None)
+@op(_take_fact)
 def take(x: Tensor, index: Tensor) -> Tensor:
     return x.index_select(0, index.flatten()).unflatten(0, index.shape)
 
@@ -86,6 +90,6 @@ def _argsort_fact(x: Node) -> Fact:
     return Fact(torch.int64, x.shape)
 
 
-@op(_argsort_fact, reach=lambda x: None)
+@op(_argsort_fact)
 def argsort(x: Tensor) -> Tensor:
     return x.argsort(stable=True)

@@ -42,6 +42,7 @@ def quantise(weight: Tensor, scales: Tensor) -> Tensor:
 @op(
     lambda x, turn, weight, scales, bias: Fact(x.dtype, (*x.shape[:-1], weight.shape[0])),
     cost=ops.linear.cost,
+    reach=ops.linear.reach,
     kernel=True,
 )
 def int8_linear(x: Tensor, turn: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:

@@ -19,7 +19,7 @@ def pack(weight: Tensor) -> Tensor:
     return onednn.packed(weight)
 
 
-@op(lambda *args: ops.linear.fact(*args[:3]), cost=ops.linear.cost, kernel=True)
+@op(lambda *args: ops.linear.fact(*args[:3]), cost=ops.linear.cost, reach=ops.linear.reach, kernel=True)
 def fused_linear(
     x: Tensor,
     weight: Tensor,
@@ -31,7 +31,12 @@ def fused_linear(
     return onednn.product(x, weight, bias, then, *(bound.item() for bound in (low, high) if bound is not None))
 
 
-@op(lambda *args: ops.add.fact(ops.linear(*args[:3]), args[4]), cost=ops.linear.cost, kernel=True)
+@op(
+    lambda *args: ops.add.fact(ops.linear(*args[:3]), args[4]),
+    cost=ops.linear.cost,
+    reach=ops.linear.reach,
+    kernel=True,
+)
 def linear_with(x: Tensor, weight: Tensor, bias: Tensor | None, how: str, other: Tensor) -> Tensor:
     """The product plus a residual, or times a gate."""
     return onednn.product_with(x, weight, bias, how, other)
@@ -53,7 +58,12 @@ def whole_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return partners.mul_(other).addcmul_(x.float(), own).to(x.dtype)
 
 
-@op(lambda *args: ops.strided_conv.fact(*args[:4]), cost=ops.strided_conv.cost, kernel=True)
+@op(
+    lambda *args: ops.strided_conv.fact(*args[:4]),
+    cost=ops.strided_conv.cost,
+    reach=ops.strided_conv.reach,
+    kernel=True,
+)
 def fused_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int, then: str | None = None) -> Tensor:
     return (
         onednn.strided_conv(x, kernel, bias, pad_steps, then)

@@ -17,7 +17,6 @@ KEY_ROWS, WARPS, STAGES = 64, 8, 3
 @op(
     lambda *args: ops.attention.fact(*args[:5]),
     cost=lambda *args: ops.attention.cost(*args[:5]),
-    reach=ops.attention.reach,
     kernel=True,
 )
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: float, blocks: Tensor) -> Tensor:
@@ -71,7 +70,7 @@ def _fused_local_attention_trial(node: Node, noise: Noise) -> tuple[Tensor, Tens
     return fused_local_attention.run(*args), ops.local_attention.run(*args)
 
 
-@op(ops.linear.fact, cost=ops.linear.cost, kernel=True)
+@op(ops.linear.fact, cost=ops.linear.cost, reach=ops.linear.reach, kernel=True)
 def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """cuBLASLt applies gelu_tanh to the sums as it writes them."""
     return torch._addmm_activation(bias, x, weight.T, use_gelu=True)
@@ -100,7 +99,11 @@ def choose_kernels(module: Module, device: torch.device) -> Rewritten:
             return fused_local_attention(*args)
         if node.op is ops.ACTIVATIONS["gelu_tanh"] and args[0].op is ops.linear and module.uses[node.args[0]] == 1:
             x, weight, bias = args[0].args
-            return gelu_linear(x, weight, bias) if bias and len(x.shape) == 2 and x.dtype.itemsize == 2 else None
+            return (
+                gelu_linear(x, weight, bias)
+                if bias is not None and len(x.shape) == 2 and x.dtype.itemsize == 2
+                else None
+            )
         return None
 
     return replay(module, proving(rule, TRIALS, device))

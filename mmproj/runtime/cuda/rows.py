@@ -118,7 +118,7 @@ class Stretch:
         if self._has_rows(node):
             terms.append(f"row * stride{number}")
             bounds.append("(line < lines)")
-        if any(step.op is ops.rotate and node in step.args[1:] for step in self.steps):
+        if any(step.op is ops.rotate and node in step.inputs[1:] for step in self.steps):
             terms.append(f"(column // {2 * width} * {width} + column % {width})")  # both of a pair take one angle
         else:
             terms += [f"part * {width}"] * (math.prod(parts) > 1) + ["column"] * (width > 1)
