@@ -1,5 +1,3 @@
-import sys
+from mmproj.cli import program
 
-from mmproj.cli import main
-
-sys.exit(main())
+program()

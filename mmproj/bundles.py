@@ -3,19 +3,20 @@
 import json
 import os
 import shutil
-import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from mmproj import builders, runtime
 from mmproj.checkpoint import open_checkpoint
+from mmproj.checkpoint.checksums import BLANK, add_checksum
 from mmproj.config import CONFIG_FILES
 from mmproj.errors import CheckpointError, GraphError
-from mmproj.files import atomically
+from mmproj.files import atomically, parse_json, partial_name
 from mmproj.hir import ProjectionGraph
 from mmproj.hir.serial import from_json, to_json
 
@@ -26,6 +27,7 @@ _PROMPT_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "tekken.json",
+    "generation_config.json",
     "chat_template.jinja",
     "chat_template.json",
 )
@@ -39,7 +41,7 @@ def save_graph(graph: ProjectionGraph, path: Place) -> None:
 def load_graph(path: Place) -> ProjectionGraph:
     """A saved graph. It needs neither a config nor a builder."""
     try:
-        return ProjectionGraph.of(from_json(json.loads(Path(path).read_bytes())))
+        return ProjectionGraph.of(from_json(parse_json(Path(path).read_bytes())))
     except (GraphError, OSError, ValueError) as error:
         raise GraphError(f"{path} cannot be loaded: {error}") from error
 
@@ -48,18 +50,22 @@ def load_graph(path: Place) -> ProjectionGraph:
 def new_bundle(out: Place, weights: Mapping[str, Tensor]) -> Iterator[Path]:
     """A folder with these weights, to add files to. It takes its name only once it is whole."""
     folder = Path(out).expanduser().absolute()
-    draft = folder.with_name(f".{uuid.uuid4().hex}.partial")
+    draft = partial_name(folder)
     try:
         if folder.exists() and any(folder.iterdir()):
             raise CheckpointError(f"{out} is not empty; give a new or empty folder")
         draft.mkdir(parents=True)
-        save_file(
-            {name: w.detach().cpu().contiguous().clone() for name, w in weights.items()}, draft / "model.safetensors"
-        )
+        copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
+        save_file(copies, draft / "model.safetensors", {"format": "pt", **BLANK})
+        with (draft / "model.safetensors").open("r+b") as file:
+            add_checksum(file)
         yield draft
+        for path in draft.iterdir():  # or a power cut could leave the name on files of zeros
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
         draft.replace(folder)
-    except OSError as error:
-        raise CheckpointError(f"cannot write to {out}: {error.strerror}") from error
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot write to {out}: {getattr(error, 'strerror', error)}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 

@@ -1,8 +1,8 @@
 """The mmproj command."""
 
 import argparse
-import json
 import shutil
+import signal
 import sys
 import time
 from collections.abc import Sequence
@@ -10,13 +10,14 @@ from contextlib import suppress
 from enum import IntEnum
 from itertools import islice
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
 from tqdm import tqdm
 
 import mmproj
 from mmproj import builders, runtime
 from mmproj.config import Modality
+from mmproj.files import parse_json
 from mmproj.media.kinds import choose_kind
 from mmproj.store.job import BATCH_TOKENS
 
@@ -38,6 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("mmproj: interrupted; the same command goes on from here", file=sys.stderr)
         return Exit.INTERRUPTED
+
+
+def program() -> NoReturn:
+    """The command itself. A scheduler's SIGTERM acts as Ctrl-C does, so that work is committed and drafts removed."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(main())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -90,7 +97,7 @@ def _option(text: str) -> tuple[str, Any]:
     if not equals:
         raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
     with suppress(ValueError):
-        return name, json.loads({"True": "true", "False": "false"}.get(value, value))
+        return name, parse_json({"True": "true", "False": "false"}.get(value, value))
     return name, value
 
 

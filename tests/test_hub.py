@@ -1,9 +1,14 @@
 """Loading from the Hub, against a stand-in for it that serves a folder."""
 
 import hashlib
+import os
 import re
 import shutil
+import signal
+import subprocess
+import sys
 import threading
+import time
 
 import huggingface_hub
 import pytest
@@ -13,6 +18,7 @@ from huggingface_hub.utils import _http, httpx
 from safetensors.torch import load_file
 
 import mmproj
+from mmproj import files
 from tests.samples import photo
 from tests.tiny import TINY
 
@@ -29,6 +35,8 @@ class Hub:
         self.requests.append(request)
         if self.fault == "down":
             raise httpx.ConnectError("no route")
+        if self.fault == "moody" and str(request.url) not in map(str, (each.url for each in self.requests[:-1])):
+            return httpx.Response(429, headers={"Retry-After": "7"})
         if self.fault == "busy":
             return httpx.Response(503)
         if not request.url.path.removeprefix("/api/models").startswith(f"/{REPO}/"):
@@ -44,6 +52,11 @@ class Hub:
             return httpx.Response(401, headers={"X-Error-Code": "GatedRepo"})
         return self._file(request, commit, file)
 
+    @staticmethod
+    def _timing_out(start):
+        yield start
+        raise httpx.ReadTimeout("timed out")
+
     def _file(self, request, commit, file):
         data, status = (self.commits[commit] / file).read_bytes(), 200
         headers = {"X-Repo-Commit": commit, "ETag": hashlib.sha256(data).hexdigest(), "Content-Length": str(len(data))}
@@ -52,8 +65,12 @@ class Hub:
         if "Range" in request.headers and self.fault != "no ranges":
             first, last = map(int, re.findall(r"\d+", request.headers["Range"]))
             status, headers, data = 206, {"Content-Range": f"bytes {first}-{last}/{len(data)}"}, data[first : last + 1]
-            if self.fault == "cut" and len(data) > 20_000:
+            if self.fault == "cut" and first > 20_000:
                 data = data[:-1]
+            if self.fault in ("timeouts", "short") and len(data) > 9000:
+                self.sent += 9000
+                body = self._timing_out(data[:9000]) if self.fault == "timeouts" else data[:9000]
+                return httpx.Response(status, headers=headers, content=body)
         with self._counting:
             self.sent += len(data) * file.endswith(".safetensors")
         return httpx.Response(status, headers=headers, content=data)
@@ -62,6 +79,8 @@ class Hub:
 @pytest.fixture
 def hub(tiny, tmp_path, monkeypatch):
     hub = Hub(tiny("llava-odd"))
+    hub.waits = []
+    monkeypatch.setattr(time, "sleep", hub.waits.append)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache/hub"))
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "cache/assets"))
     huggingface_hub.set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(hub), follow_redirects=True))
@@ -121,11 +140,69 @@ def test_a_broken_download_leaves_nothing_that_is_trusted(hub, tmp_path, loads_r
     assert loads_right()
 
 
-def test_a_part_that_was_damaged_on_disk_is_fetched_again(hub, tmp_path, loads_right):
-    mmproj.load(REPO)
-    part = next((tmp_path / "cache/assets").rglob("*.safetensors"))
-    part.write_bytes(part.read_bytes()[:-4])
+@pytest.mark.parametrize("fault", ["timeouts", "short", "moody"])
+def test_a_flaky_network_is_outlasted_and_no_byte_comes_twice(hub, tmp_path, loads_right, fault):
     assert loads_right()
+    shutil.rmtree(tmp_path / "cache")
+    needed, hub.sent, hub.fault, hub.requests = hub.sent, 0, fault, []
+    assert loads_right() and hub.sent == needed
+    assert 7 in hub.waits if fault == "moody" else len(hub.waits) > 6
+
+
+def zeroed(content):
+    middle = len(content) // 2
+    return content[:middle] + bytes(len(content[middle:][:4096])) + content[middle + 4096 :]
+
+
+DAMAGE = {
+    "cut": lambda content: content[:-4],
+    "empty": lambda content: b"",
+    "zeroed": zeroed,
+    "a flipped bit": lambda content: content[:-9] + bytes([content[-9] ^ 1]) + content[-8:],
+    "nested": lambda content: b"[" * 100_000,
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("files", ["*.safetensors", "*.json"])
+def test_whatever_was_damaged_in_the_cache_is_fetched_again(hub, tmp_path, front, damage, files):
+    messages = [{"role": "user", "content": [{"type": "image", "image": PICTURE}, "aab"]}]
+    mmproj.load(REPO, device="cpu").prepare(messages).embedded()
+    for path in (tmp_path / "cache/assets").rglob(files):
+        path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    ours, wanted = (each.prepare(messages).embedded() for each in (mmproj.load(REPO, device="cpu"), front("llava-odd")))
+    assert torch.equal(ours.inputs_embeds, wanted.inputs_embeds)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_bundle_is_refused(tiny, tmp_path, damage):
+    mmproj.extract(tiny("llava-odd"), tmp_path / "bundle")
+    (path := tmp_path / "bundle/model.safetensors").write_bytes(DAMAGE[damage](path.read_bytes()))
+    with pytest.raises(mmproj.CheckpointError, match=r"model.safetensors (is damaged|cannot be read)"):
+        mmproj.load(tmp_path / "bundle")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere a draft has a name, and a later one removes it")
+def test_a_killed_download_leaves_no_file(tmp_path):
+    program = f"""
+import os, pathlib, runpy, signal
+with runpy.run_path({files.__file__!r})["atomically"](pathlib.Path({str(tmp_path)!r}, "part")) as out:
+    out.write(bytes(100_000))
+    os.kill(os.getpid(), signal.SIGTERM)
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGTERM
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_drafts_that_were_abandoned_long_ago_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_unnamed_file", lambda folder: None)
+    old, fresh = (files.partial_name(tmp_path / "part") for _ in range(2))
+    for path in (old, fresh):
+        path.touch()
+    os.utime(old, (0, 0))
+    with files.atomically(tmp_path / "part") as out:
+        out.write(b"whole")
+    assert {*tmp_path.iterdir()} == {fresh, tmp_path / "part"}
 
 
 def test_a_new_commit_is_followed_but_never_half(hub, tmp_path, loads_right):

@@ -144,6 +144,8 @@ def test_a_result_that_is_not_finite_is_an_error(edited, value, dtype, advice):
             "model.safetensors cannot be read",
         ),
         (lambda folder: (folder / "config.json").write_text("{"), "config.json .* cannot be read as JSON"),
+        (lambda folder: (folder / "config.json").write_text("[" * 100_000), "config.json .* nested more than"),
+        (lambda folder: (folder / "config.json").write_text('{"a":' * 300 + "0" + "}" * 300), "nested more than"),
         (lambda folder: (folder / "config.json").unlink(), "has no config.json"),
         (lambda folder: (folder / "processor_config.json").unlink(), "preprocessor_config.json is missing; copy it"),
     ],
@@ -182,6 +184,54 @@ def test_qwen3_asr_in_its_original_layout(tiny, front, tmp_path):
         for each in (mmproj.load(tmp_path, device="cpu"), front("qwen3_asr"))
     )
     assert torch.equal(*results)
+
+
+def resaved(source, folder, rename, **metadata):
+    shutil.copytree(source, folder)
+    tensors = load_file(source / "model.safetensors")
+    save_file(
+        {new: t.clone() for key, t in tensors.items() for new in rename(key)}, folder / "model.safetensors", metadata
+    )
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("qwen3_5", "model.visual.", "model.language_model.visual."),
+        ("qwen3_vl", "model.visual.", "visual."),
+        ("qwen2_vl", "visual.", "base_model.model.model.visual."),
+        ("idefics3", "model.", "module.model."),
+        ("llava-odd", "vision_tower.", "vision_tower._orig_mod."),
+        ("gemma4", ".self_attn.", "._checkpoint_wrapped_module.self_attn."),
+    ],
+)
+def test_a_tower_is_found_under_any_one_prefix(tiny, front, tmp_path, name, old, new):
+    moved = mmproj.load(resaved(tiny(name), tmp_path / "moved", lambda key: [key.replace(old, new, 1)]), device="cpu")
+    assert set(moved.checkpoint) != set(front(name).checkpoint) and moved.fingerprint == front(name).fingerprint
+    assert moved.encode_image(photo(40, 50)).tensor.equal(front(name).encode_image(photo(40, 50)).tensor)
+
+
+def test_a_tower_under_two_prefixes_is_refused(tiny, tmp_path):
+    with pytest.raises(CheckpointError, match=r"a visual under each of 'student\.model' and 'teacher\.model'"):
+        mmproj.load(resaved(tiny("qwen3_vl"), tmp_path / "both", lambda key: [f"student.{key}", f"teacher.{key}"]))
+
+
+def test_a_conversion_for_mlx_is_named_as_the_cause(tiny, tmp_path):
+    folder = resaved(
+        tiny("qwen2_vl"), tmp_path / "mlx", lambda key: [key.replace("visual", "vision_tower")], format="mlx"
+    )
+    with pytest.raises(CheckpointError, match="a conversion for MLX"):
+        mmproj.load(folder)
+
+
+def test_a_checkpoint_that_was_overwritten_is_not_mixed_in(edited):
+    ours = mmproj.load(folder := edited("llava-odd"), device="cpu")
+    prompt = ours.prepare([{"role": "user", "content": [ours.encode_image(photo(40, 40)), "Hello"]}])
+    prompt.embedded()
+    save_file({key: t * 2 for key, t in load_file(folder / "model.safetensors").items()}, folder / "model.safetensors")
+    with pytest.raises(CheckpointError, match="has changed or gone since it was loaded; load it again"):
+        prompt.embedded()
 
 
 def test_an_embedding_needs_neither_transformers_nor_the_compiler(tiny):

@@ -1,6 +1,5 @@
 """A checkpoint as a config and a lazy mapping of names to tensors."""
 
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,9 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmproj.checkpoint.folder import Folder, open_tensors
+from mmproj.checkpoint.folder import Folder
 from mmproj.config import CONFIG_FILES, Config
 from mmproj.errors import CheckpointError, ConfigError
+from mmproj.files import parse_json
 
 if TYPE_CHECKING:
     from mmproj.checkpoint.hub import HubRepo
@@ -48,7 +48,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def read_json(self, file: str) -> dict[str, Any]:
         try:
-            content = json.loads(self.files.path(file).read_bytes())
+            content = parse_json(self.files.path(file).read_bytes())
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{file} of {self.files.name} cannot be read as JSON: {error}") from error
         if not isinstance(content, dict):
@@ -76,9 +76,14 @@ class Checkpoint(Mapping[str, Tensor]):
         for name in set(names) - self._opened.keys():
             wanted[self._index[name]].append(name)
         if wanted:
-            places = self.files.locate(wanted)
-            opened = {path: open_tensors(path) for path in set(places.values())}
-            self._opened |= {name: opened[path] for name, path in places.items()}
+            self._opened |= self.files.open(wanted)
+
+    def caveat(self) -> str | None:
+        """What is known about this checkpoint that would explain tensors that do not fit."""
+        is_mlx = "quantization" in self.config.model  # transformers' own key is quantization_config
+        if is_mlx or any(self.files.saved_by(file) == "mlx" for file in sorted(set(self._index.values()))[:1]):
+            return "this is a conversion for MLX, which renames and transposes tensors; use the original model"
+        return None
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._opened:

@@ -1,18 +1,23 @@
 """Byte ranges of a safetensors file. With a header of its own, each range is a safetensors file again."""
 
-import json
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from mmproj.checkpoint.checksums import BLANK
 from mmproj.errors import CheckpointError
-from mmproj.files import safetensors_preamble
+from mmproj.files import parse_json, safetensors_preamble
 
-Header = dict[str, dict[str, Any]]
+Table = dict[str, dict[str, Any]]
 """Each tensor's dtype, shape and data_offsets. Here the offsets count from the start of the file."""
 
 _LONGEST_HEADER = 100_000_000  # the format's own limit
 _LONGEST_SPAN = 128 << 20  # the most that a broken download loses
+
+
+class Header(NamedTuple):
+    tensors: Table
+    metadata: dict[str, str]
 
 
 def read_header(file: str, read: Callable[[int, int], bytes]) -> Header:
@@ -21,14 +26,14 @@ def read_header(file: str, read: Callable[[int, int], bytes]) -> Header:
     try:
         if not 0 < length <= _LONGEST_HEADER:
             raise ValueError(f"a header of {length} bytes")
-        tensors = json.loads(read(8, 8 + length))
-        tensors.pop("__metadata__", None)
-        return _shifted(tensors, 8 + length)
+        tensors = parse_json(read(8, 8 + length))
+        metadata = dict(tensors.pop("__metadata__", None) or {})
+        return Header(_shifted(tensors, 8 + length), metadata)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{file} is not a safetensors file ({error})") from error
 
 
-def _shifted(tensors: Header, by: int) -> Header:
+def _shifted(tensors: Table, by: int) -> Table:
     return {name: {**t, "data_offsets": [offset + by for offset in t["data_offsets"]]} for name, t in tensors.items()}
 
 
@@ -39,13 +44,13 @@ class Span:
     file: str
     start: int
     stop: int
-    tensors: Header
+    tensors: Table
 
     def preamble(self) -> bytes:
-        return safetensors_preamble(_shifted(self.tensors, -self.start))
+        return safetensors_preamble({"__metadata__": BLANK, **_shifted(self.tensors, -self.start)})
 
 
-def spans_of(file: str, header: Header, names: Collection[str]) -> list[Span]:
+def spans_of(file: str, header: Table, names: Collection[str]) -> list[Span]:
     """The fewest ranges that hold these tensors and no others."""
     if absent := set(names) - header.keys():
         raise CheckpointError(f"the checkpoint's index puts {min(absent)} in {file}, which does not hold it")
@@ -59,7 +64,7 @@ def spans_of(file: str, header: Header, names: Collection[str]) -> list[Span]:
     return spans
 
 
-def span_of_row(file: str, header: Header, name: str, number: int) -> Span:
+def span_of_row(file: str, header: Table, name: str, number: int) -> Span:
     (first, last), (rows, *row) = header[name]["data_offsets"], header[name]["shape"]
     if not 0 <= number < rows:
         raise CheckpointError(f"{name} has no row {number}")
