@@ -20,6 +20,7 @@ from mmproj.reference import relative_error
 from mmproj.runtime.probing import ceiling
 
 ONE_TILE = {"do_image_splitting": False}
+_EVERY_FRAME = {"video_min_pixels": 3136, "video_do_sample_frames": False}
 _CHECKED = 8
 """The error is taken over this many of a row's files."""
 
@@ -43,9 +44,9 @@ CPU_CASES = [
     ("SmolVLM2-256M-Video-Instruct", "2 s small video", {}),
     ("llava-1.5-7b-hf", "12 MP photo", {}),
     ("Qwen2-VL-2B-Instruct", "6 thumbnails", {}),
-    ("Qwen2-VL-2B-Instruct", "2 s small video", {"video_min_pixels": 3136}),
+    ("Qwen2-VL-2B-Instruct", "2 s small video", _EVERY_FRAME),
     ("Qwen2.5-VL-3B-Instruct", "web photo", {}),
-    ("Qwen2.5-VL-3B-Instruct", "2 s small video", {"video_min_pixels": 3136}),
+    ("Qwen2.5-VL-3B-Instruct", "2 s small video", _EVERY_FRAME),
     ("Qwen3-VL-2B-Instruct", "web photo", {}),
     ("Qwen3-VL-2B-Instruct", "2 s small video", {}),
     ("Qwen3.5-9B", "web photo", {}),
@@ -126,8 +127,8 @@ def run(args):
 
 def _flops(case):
     config = mmproj.load_config(case.model, **case.options)
-    geometry, sizes_of = builders.encoder_for(config, case.modality).geometry(config), f"{case.modality}_sizes"
-    sizes = [size for file in case.files for size in getattr(pieces, sizes_of)(file, geometry)]
+    geometry = builders.encoder_for(config, case.modality).geometry(config)
+    sizes = [size for file in case.files for size in pieces.OUTLINERS[case.modality](file, geometry).sizes]
     return builders.build_graph(config, case.modality).hir.select(["embeddings"]).flops(sizes)
 
 

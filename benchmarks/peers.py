@@ -143,8 +143,8 @@ def _exported(case, compile_file):
 
     def one(path):
         if kind == "whisper":
-            mel = processor(samples := read_audio(path), sampling_rate=16_000, return_tensors="np").input_features
-            return torch.from_numpy(infer(mel))[0, : -(-len(samples) // 320)]
+            mel = processor(read_audio(path), sampling_rate=16_000, return_tensors="np").input_features
+            return torch.from_numpy(infer(mel))[0]
         tiles = processor([path], return_tensors="pt").pixel_values[0]
         return torch.cat([torch.from_numpy(infer(tile[None].numpy()))[0] for tile in tiles])
 

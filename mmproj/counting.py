@@ -26,10 +26,12 @@ def count_tokens(
     if len(named := [(kind, value) for kind, value in given.items() if value is not None]) != 1:
         raise TypeError(f"count_tokens takes exactly one of {', '.join(given)}")
     ((kind, value),) = named
-    modality, sizes_of = _KINDS[kind]
+    modality, outline_of = _KINDS[kind]
     hir, geometry = _layout(config, modality, features)
     with blaming(f"{kind}={value!r}" if kind in ("size", "seconds") else name_of(value)):
-        return sum(hir.tokens([size]) * repeats for size, repeats in Counter(sizes_of(value, geometry)).items())
+        sizes = Counter(outline_of(value, geometry).sizes)
+        pieces.check_tokens(modality, tokens := sum(hir.tokens([size]) * sizes[size] for size in sizes), features)
+    return tokens
 
 
 @lru_cache(maxsize=16)
@@ -39,9 +41,9 @@ def _layout(config: Config, modality: Modality, features: bool) -> tuple[Module,
 
 
 _KINDS: dict[str, tuple[Modality, Any]] = {
-    "image": ("image", pieces.image_sizes),
-    "size": ("image", pieces.picture_sizes),
-    "audio": ("audio", pieces.audio_sizes),
-    "seconds": ("audio", pieces.clip_sizes),
-    "video": ("video", pieces.video_sizes),
+    "image": ("image", pieces.image_outline),
+    "size": ("image", pieces.picture_outline),
+    "audio": ("audio", pieces.audio_outline),
+    "seconds": ("audio", pieces.clip_outline),
+    "video": ("video", pieces.video_outline),
 }

@@ -22,7 +22,9 @@ def example_sizes(config: Config, modality: Modality) -> list[Size]:
     if modality == "video":
         count = len(geometry.pick(240, 10.0))
         return [geometry.view(View(480, 640), count).size] * -(-count // geometry.group)
-    return pieces.picture_sizes((480, 640), geometry) if modality == "image" else pieces.clip_sizes(10, geometry)
+    return (
+        pieces.picture_outline((480, 640), geometry) if modality == "image" else pieces.clip_outline(10, geometry)
+    ).sizes
 
 
 def graph_inputs(config: Config, modality: Modality, source: Any = None) -> tuple[Tensor, list[Size]]:

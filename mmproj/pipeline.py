@@ -15,7 +15,7 @@ from mmproj.embedding import Embedding
 from mmproj.errors import MediaError, NonFiniteError
 from mmproj.hir import Module, Size, ops
 from mmproj.hir.passes import supply
-from mmproj.media.pieces import CUTTERS, Pieces
+from mmproj.media.pieces import CUTTERS, OUTLINERS, Pieces, check_tokens
 from mmproj.runtime import Plan, batches
 
 
@@ -73,17 +73,27 @@ class Pipeline:
     ) -> None:
         self._fingerprint, self._cut = fingerprint, CUTTERS[modality]
         if modality != "audio":
-            self._cut = partial(self._cut, resizer=plan.target.resizer)
+            self._cut = partial(self._cut, admit=self._tokens, resizer=plan.target.resizer)
         self._places_tokens = not (plan.hir.find(ops.query_attention) or plan.hir.find(ops.frames))
         self.modality, self.geometry, self.plan, self._first_pass = modality, geometry, plan, first_pass
 
     def decode(self, source: object) -> Item:
         """The host's share of the work, and every check on the input."""
         pieces = self._cut(source, self.geometry)
+        footprint = sum(self.plan.measure(size).footprint for size in pieces.sizes)
+        return Item(pieces, self._tokens(pieces), footprint / self.plan.target.capacity)
+
+    def outline(self, source: object) -> Embedding:
+        """From the header: all of the embedding but its values, for which it has a tensor on the meta device."""
+        pieces = OUTLINERS[self.modality](source, self.geometry)
+        shape = self._tokens(pieces), self.plan.hir.output.width
+        return self._embedding(_Result(pieces, shape[0], outputs=[torch.empty(shape, device="meta")]))
+
+    def _tokens(self, pieces: Pieces) -> int:
         if not (tokens := sum(self.plan.measure(size).tokens for size in pieces.sizes)):
             raise MediaError(f"too short for this model: {pieces.duration * 1000:.0f} ms give no token")
-        footprint = sum(self.plan.measure(size).footprint for size in pieces.sizes)
-        return Item(pieces, tokens, footprint / self.plan.target.capacity)
+        check_tokens(self.modality, tokens, "features" in self.plan.hir.outputs)
+        return tokens
 
     def run(self, items: Iterable[Item], most_tokens: float = math.inf) -> Iterator[Embedding]:
         """The items' embeddings, in order. Nothing here waits for the device."""

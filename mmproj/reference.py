@@ -47,8 +47,8 @@ def without_lm(config: Any) -> Any:
 class Reference:
     """A transformers model with its processors. Options are mmproj's, which are named as transformers' are."""
 
-    def __init__(self, model: Any, processors: Mapping[Modality, Any]) -> None:
-        self.model, self.processors = model.eval(), processors
+    def __init__(self, model: Any, processors: Mapping[Modality, Any], trim_padding: bool = False) -> None:
+        self.model, self.processors, self._trim_padding = model.eval(), processors, trim_padding
 
     @staticmethod
     def load(
@@ -68,7 +68,7 @@ class Reference:
         random = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
         if random := [key for key in random if not key.startswith(("language_model.", "text_model.", "decoder."))]:
             raise CheckpointError(f"transformers cannot load {min(random)} from {model}, so there is no reference")
-        return Reference(loaded, _Processors(model, revision, options))
+        return Reference(loaded, _Processors(model, revision, options), options.get("trim_padding", False))
 
     @torch.no_grad()
     def encode(self, modality: Modality, media: Any, **settings: Any) -> list[Tensor]:
@@ -123,7 +123,8 @@ class Reference:
     def _windows(self, mel: Tensor, frames: Tensor) -> Tensor:
         heard = frames[:, ::2].bool()
         if self.model.config.model_type == "whisper":
-            return self.model.encoder(mel).last_hidden_state[heard]
+            windows = self.model.encoder(mel).last_hidden_state
+            return windows[heard] if self._trim_padding else windows.flatten(0, 1)
         mask = heard[:, None, None].expand(-1, 1, heard.shape[1], -1)
         features = self.model.audio_tower(mel, attention_mask=mask).last_hidden_state
         return self.model.multi_modal_projector(features)[heard[:, 1::2]]

@@ -46,6 +46,13 @@ def conversations(name):
     return long, [{"role": "user", "content": [*short, text("Is it?")]}]
 
 
+def sampling_of(model_type, video_processor):
+    """What a processor must be told, to sample as a model's makers do."""
+    if model_type in ("qwen2_vl", "qwen2_5_vl") and not (video_processor.fps or video_processor.num_frames):
+        return {"do_sample_frames": True, "fps": 2}
+    return {"do_sample_frames": True} if model_type == "smolvlm" else {}
+
+
 class Stock:
     def __init__(self, folder, model_class=tf.AutoModelForImageTextToText, **options):
         self.processor, self.options = tf.AutoProcessor.from_pretrained(folder), options
@@ -66,7 +73,7 @@ class Stock:
         if films := [film for row in videos for film in row]:
             metadata = [VideoMetadata(len(frames), rate, duration=len(frames) / rate) for frames, rate in films]
             media |= {"videos": [frames for frames, _ in films], "video_metadata": metadata}
-            media |= {"do_sample_frames": True} if self.model.config.model_type == "smolvlm" else {}
+            media |= sampling_of(self.model.config.model_type, self.processor.video_processor)
         if any(clips):
             media["audio"] = [samples for row in clips for samples, _ in row]
         starts = bool(self.processor.tokenizer.bos_token) and texts[0].startswith(self.processor.tokenizer.bos_token)

@@ -1,13 +1,15 @@
 """Recordings as people save them."""
 
 import io
+from contextlib import suppress
 
+import av
 import numpy as np
 import pytest
 import soundfile
 import soxr
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmproj import MediaError, load_audio
@@ -171,3 +173,77 @@ def test_a_truncated_file_is_refused(format, codec, options):
 def test_bad_input_names_its_cause(source, cause):
     with pytest.raises(MediaError, match=cause):
         load_audio(source)
+
+
+@pytest.mark.parametrize("subtype", sorted(soundfile.available_subtypes("WAV").keys() - {"MPEG_LAYER_III"}))
+def test_every_codec_in_a_wav(subtype):
+    result = load_audio(data := written(chord(8000), 8000, "WAV", subtype))
+    assert audio_length(data, 16_000) == len(result) and np.abs(result[:16_000] - WANTED).mean() < 0.03
+
+
+@pytest.mark.parametrize("codec", ["mp3", "mp2", "g722", "adpcm_yamaha"])
+def test_codecs_that_ffmpeg_puts_in_a_wav(codec):
+    result = load_audio(data := encoded_audio(chord(16_000), 16_000, "wav", codec))
+    assert audio_length(data, 16_000) == len(result) and 16_000 <= len(result) < 19_000
+    assert np.square(result).sum() == pytest.approx(np.square(WANTED).sum(), rel=0.15)
+
+
+@settings(max_examples=400)
+@given(
+    st.sampled_from(["PCM_16", "FLOAT", "IMA_ADPCM", "MS_ADPCM", "GSM610"]),
+    st.dictionaries(st.integers(4, 63), st.sampled_from([0, 1, 2, 3, 0x11, 0x50, 0x55, 0x80, 0xFE, 0xFF]), max_size=3),
+)
+def test_any_wav_gives_samples_or_a_media_error(subtype, changes):
+    data = bytearray(written(chord(8000, 0.2), 8000, "WAV", subtype))
+    for place, value in changes.items():
+        data[place] = value
+    with suppress(MediaError):
+        assert audio_length(data, 16_000) == pytest.approx(len(load_audio(data)), abs=2)
+
+
+def with_times(format, codec, tenths, picture=False):
+    """A steady level, in frames of a tenth of a second at these times."""
+    file = io.BytesIO()
+    with av.open(file, "w", format=format) as out:
+        stream = out.add_stream(codec, rate=48_000, layout="mono")
+        if picture:
+            film = out.add_stream("mpeg4", rate=10, width=16, height=16)
+            out.mux(film.encode(av.VideoFrame.from_ndarray(np.zeros((16, 16, 3), np.uint8))) + film.encode())
+        for tenth in tenths:
+            frame = av.AudioFrame.from_ndarray(chord(48_000)[None, 21_600:26_400].copy(), "fltp", "mono")
+            frame.sample_rate, frame.pts = 48_000, round(tenth * 4800)
+            out.mux(stream.encode(frame))
+        out.mux(stream.encode())
+    return file.getvalue()
+
+
+def heard(data):
+    """For each half second, whether it holds sound."""
+    samples = load_audio(data)
+    assert audio_length(data, 16_000) == len(samples)
+    return [bool(np.abs(samples[at + 2400 : at + 5600]).max() > 0.05) for at in range(0, len(samples) - 5600, 8000)]
+
+
+@pytest.mark.parametrize(
+    ("format", "codec"), [("matroska", "pcm_s16le"), ("webm", "libopus"), ("mpegts", "mp2"), ("mp4", "aac")]
+)
+def test_a_dropout_is_silence(format, codec):
+    assert heard(with_times(format, codec, [*range(10), *range(20, 30)])) == [True, True, False, False, True, True]
+
+
+def test_sound_that_starts_after_its_picture_keeps_its_place():
+    assert heard(with_times("matroska", "pcm_s16le", range(10, 20), picture=True)) == [False, False, True, True]
+    assert heard(with_times("matroska", "pcm_s16le", range(10, 20))) == [True, True]
+
+
+@pytest.mark.parametrize("later", [0, 36_000])
+def test_a_jump_of_the_clock_between_joined_recordings_is_no_dropout(later):
+    assert (
+        heard(with_times("mpegts", "mp2", range(10)) + with_times("mpegts", "mp2", range(later, later + 10)))
+        == [True] * 4
+    )
+
+
+def test_a_clock_that_runs_fast_or_stutters_adds_no_silence():
+    tenths = [number * 1.05 + number % 2 * 0.4 for number in range(100)]
+    assert len(load_audio(with_times("matroska", "pcm_s16le", tenths))) == 160_000

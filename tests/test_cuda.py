@@ -15,8 +15,8 @@ from mmproj.hir import ops
 from mmproj.hir.node import evaluate
 from mmproj.hir.passes import align_hidden_widths
 from mmproj.media.resize import render
-from mmproj.runtime import binding, cuda, proofs
-from mmproj.runtime.cuda import buckets, kernels, replay, rows
+from mmproj.runtime import binding, buckets, cuda, proofs
+from mmproj.runtime.cuda import kernels, replay, rows
 from tests.inputs import graph_inputs
 from tests.samples import error, photo, voice
 from tests.tiny import CASES

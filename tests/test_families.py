@@ -10,6 +10,7 @@ from transformers.video_utils import VideoMetadata
 import mmproj
 from mmproj.reference import Reference
 from tests.samples import error, numbered_frames, photo, voice
+from tests.stock import sampling_of
 from tests.tiny import CASES, TINY
 
 every_case = pytest.mark.parametrize(("name", "modality"), CASES)
@@ -37,8 +38,8 @@ def expected(reference, modality, item, **settings):
     if modality == "video":
         frames, rate = item
         metadata = VideoMetadata(len(frames), rate, duration=len(frames) / rate)
-        sampling = {"do_sample_frames": True} if reference.model.config.model_type == "smolvlm" else {}
-        return reference.encode("video", frames, video_metadata=[metadata], **sampling | settings)
+        sampling = sampling_of(reference.model.config.model_type, reference.processors["video"])
+        return reference.encode("video", frames, video_metadata=[metadata], **settings or sampling)
     return reference.encode(modality, item[0] if modality == "audio" else item, **settings)
 
 
@@ -198,3 +199,22 @@ def test_names_as_transformers_holds_them_in_memory_load_too(tmp_path, front, na
     for modality in ours.modalities:
         item = ITEMS[modality][0]
         assert torch.equal(ours.encode(modality, item).tensor, front(name).encode(modality, item).tensor)
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl"])
+def test_qwen2_takes_two_frames_a_second_unless_told_to_take_all(tiny, front, reference, name):
+    video = numbered_frames(90), 30
+    every = mmproj.load(tiny(name), device="cpu", video_do_sample_frames=False).encode_video(video)
+    assert front(name).encode_video(video).times == (0, 0.5, 1, 1.5, 2, 2.5) and len(every.times) == 90
+    assert error(every.tensor, expected(reference(name), "video", video, do_sample_frames=False)[0]) < 1e-4
+
+
+def test_whisper_gives_whole_windows_and_its_features_the_clips_length(tiny, front):
+    clip = voice(33_333), 16_000
+    whole = front("whisper").encode_audio(clip).tensor
+    assert len(whole) == 1500
+    for option in ("trim_padding", "features"):
+        assert (
+            error(mmproj.load(tiny("whisper"), device="cpu", **{option: True}).encode_audio(clip).tensor, whole[:105])
+            < 1e-5
+        )

@@ -284,3 +284,10 @@ def test_other_threads_keep_pillows_limit_while_we_read(monkeypatch):
 def test_reading_heic_registers_nothing_with_pillow(monkeypatch):
     monkeypatch.delitem(Image.OPEN, "HEIF", raising=False)
     assert close(load_image(heic(RGB)), RGB, 3) and "HEIF" not in Image.OPEN
+
+
+def test_pillow_is_left_as_it_was_and_may_rename_its_check(monkeypatch):
+    data = saved(RGB, "PNG")
+    assert load_image(data).shape == RGB.shape and Image._decompression_bomb_check.__module__ == "PIL.Image"
+    monkeypatch.delattr(Image, "_decompression_bomb_check")
+    assert load_image(data).shape == RGB.shape and not hasattr(Image, "_decompression_bomb_check")

@@ -8,6 +8,7 @@ import pytest
 import soundfile
 from PIL import Image
 
+from mmproj import threads
 from tests.samples import encoded_video, numbered_frames, saved, voice
 from tests.test_images import png
 
@@ -95,3 +96,36 @@ def test_a_videos_memory_follows_the_sampled_frames(tmp_path):
     (path := tmp_path / "long.mp4").write_bytes(encoded_video(frames, 30, codec="mpeg4"))
     results, megabytes = capped("import av", f"mmproj.load_video({str(path)!r}, 8).frames.shape")
     assert results == ["(8, 360, 640, 3)"] and megabytes[0] < 80
+
+
+def test_a_small_video_of_too_many_tokens_is_refused_from_its_header(tmp_path, tiny):
+    frames = np.broadcast_to(numbered_frames(1, 720, 1280), (480, 720, 1280, 3))
+    (path := tmp_path / "still.mp4").write_bytes(encoded_video(frames, 30, codec="mpeg4"))
+    options = "video_max_pixels=10**7, video_do_sample_frames=False"
+    setup = f"import av; front = mmproj.load({str(tiny('qwen2_vl'))!r}, device='cpu', {options}); path = {str(path)!r}"
+    results, megabytes = capped(setup, "front.encode_video(path)", "mmproj.count_tokens(front.config, video=path)")
+    assert all("it would give 287,040 tokens, past the limit of 262,144" in result for result in results)
+    assert megabytes[-1] < 100
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_memory_does_not_grow_with_the_number_of_sizes(tiny, dtype):
+    """Each new shape would leave a compiled kernel of half a megabyte behind, for every kind of layer."""
+    setup = f"import numpy; front = mmproj.load({str(tiny('qwen2_audio'))!r}, device='cpu', dtype={dtype!r})"
+    sizes = "sum(len(front.encode_audio((numpy.ones(1000 + 1600 * n), 16000))) for n in range({}, 300, 2))"
+    _, megabytes = capped(setup, sizes.format(0), sizes.format(1))
+    assert megabytes[0] < 300 and megabytes[1] - megabytes[0] < 40
+
+
+def test_threads_wait_for_room_before_they_take_much_memory(monkeypatch):
+    monkeypatch.setattr(threads, "WORKERS", 8)
+    started, held = [], []
+
+    def work(number):
+        threads.reserve(threads.AHEAD_BYTES // 2 * (1 + (number == 7) * 9))
+        started.append(number)
+        return number
+
+    for number in threads.ahead(work, range(40)):
+        held.append(len(started) - number)
+    assert len(held) == 40 and max(held) <= 4  # the one in hand, the next, and two that fit

@@ -272,7 +272,7 @@ def test_vllms_offline_input(front):
         prompt.truncated(len(prompt) - 1).for_vllm()
 
     timed = front("qwen2_5_vl").prepare(user(part("video"))).for_vllm()["multi_modal_data"]["video"]
-    assert timed["second_per_grid_ts"].tolist() == pytest.approx([0.8])
+    assert timed["second_per_grid_ts"].tolist() == pytest.approx([1.2])  # 6 frames in 3.6 s
     assert [
         rows.shape for rows in front("llava-odd").prepare(user(part("image"))).for_vllm()["multi_modal_data"]["image"]
     ] == [(25, 48)]

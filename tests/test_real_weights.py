@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 import soundfile
 import torch
+import transformers as tf
 from PIL import Image
+from transformers.modeling_outputs import BaseModelOutput
 from transformers.video_utils import load_video
 
 import mmproj
@@ -90,3 +92,12 @@ def test_whisper(tmp_path, size):
     soundfile.write(files[0], voice(50_000), 16_000)
     soundfile.write(files[1], voice(500_000, seed=1), 16_000)
     compare(f"openai/whisper-{size}", "audio", files, lambda file: soundfile.read(file, dtype="float32")[0])
+
+
+def test_whispers_decoder_gives_the_stock_transcript_from_our_rows():
+    model, clips = "openai/whisper-tiny", [voice(20_000 + 30_000 * number, number) for number in range(3)]
+    stock, front = tf.WhisperForConditionalGeneration.from_pretrained(model), mmproj.load(model, device="cpu")
+    mels = tf.AutoFeatureExtractor.from_pretrained(model)(clips, sampling_rate=16_000, return_tensors="pt")
+    rows = torch.stack([each.tensor for each in front.encode_audio([(clip, 16_000) for clip in clips])])
+    ours = stock.generate(encoder_outputs=BaseModelOutput(rows), language="en", max_new_tokens=12)
+    assert ours.tolist() == stock.generate(mels.input_features, language="en", max_new_tokens=12).tolist()

@@ -10,7 +10,7 @@ import mmproj
 from mmproj import builders
 from mmproj.hir import Source, ops
 from mmproj.hir.node import evaluate
-from mmproj.runtime.cpu import blocks, onednn
+from mmproj.runtime.cpu import blocks, onednn, shapes
 from mmproj.runtime.weights import checked
 from tests.inputs import graph_inputs, sources
 from tests.samples import error, photo, voice
@@ -89,7 +89,7 @@ def test_auto_is_the_stored_dtype_where_it_is_native(whisper, monkeypatch, store
 def test_any_other_device_runs_the_plain_lowering(whisper):
     run = mmproj.bind(*whisper, "meta")
     result = run(torch.zeros(1000), [680, 320])
-    assert (list(run.target.phases()), result.device.type, result.shape) == (["precision"], "meta", (4, 32))
+    assert (list(run.target.phases()), result.device.type, result.shape) == (["precision"], "meta", (3000, 32))
 
 
 def test_a_large_call_runs_in_bounded_batches(whisper, monkeypatch):
@@ -230,3 +230,16 @@ def test_inductor_compiles_the_gathers(tiny, front):
     clips, compiled = sources("audio"), mmproj.load(tiny("whisper"), device="cpu", dtype="float32", compile=True)
     for result, wanted in zip(compiled.encode_audio(clips), front("whisper").encode_audio(clips), strict=True):
         assert error(result.tensor, wanted.tensor) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen2_audio", "qwen3_asr", "gemma4", "qwen2_5_vl"])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 2e-2)])
+def test_padded_shapes_give_the_same_result(front, monkeypatch, name, dtype, bound):
+    ours = front(name, dtype)
+    items = [photo(300, 420), photo(50, 70)] if "vl" in name else [(voice(count), 16_000) for count in (333_333, 9000)]
+    results = []
+    for most in (10**9, 0):
+        monkeypatch.setattr(shapes, "_exact", set())
+        monkeypatch.setattr(shapes, "MOST_EXACT", most)
+        results.append(torch.cat([each.tensor for each in ours.encode("image" if "vl" in name else "audio", items)]))
+    assert error(*results) < bound

@@ -9,7 +9,8 @@ from PIL import Image
 
 import mmproj
 from mmproj import MediaError, load_video
-from tests.samples import chord, encoded_audio, encoded_video, number_of, numbered_frames, saved
+from mmproj.media import movie
+from tests.samples import chord, encoded_audio, encoded_video, number_of, numbered_frames, photo, saved
 
 FRAMES = numbered_frames(60)
 KINDS = [("mp4", "libx264"), ("mov", "libx265"), ("webm", "libvpx-vp9"), ("webm", "libvpx"), ("matroska", "libx264")]
@@ -129,3 +130,117 @@ def test_tags_in_an_old_encoding_do_no_harm():
     clean = encoded_video(numbered_frames(4), setup=lambda stream: stream.metadata.update(handler_name="cafe au lait"))
     latin = clean.replace(b"cafe au lait", "café au lait".encode("latin-1"))
     assert latin != clean and np.array_equal(load_video(latin).frames, load_video(clean).frames)
+
+
+def restamped(data, format, change):
+    """The same packets, each with the times that `change` gives for its number, pts and dts in tenths of a second."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(file, "w", format=format) as out:
+        stream = out.add_stream_from_template(source.streams.video[0])
+        for number, packet in enumerate(packet for packet in source.demux(video=0) if packet.size):
+            tenth = int(1 / packet.time_base / 10)
+            pts, dts = change(number, packet.pts // tenth, packet.dts // tenth)
+            packet.pts, packet.dts, packet.stream = pts * tenth, dts * tenth, stream
+            out.mux(packet)
+    return file.getvalue()
+
+
+def recordings(format, codec="libx264", later=0):
+    second = encoded_video(FRAMES[30:], 10, format, codec, [later + 100 * n for n in range(30)] if later else None)
+    return encoded_video(FRAMES[:30], 10, format, codec) + second
+
+
+UNTIDY = {
+    "joined": lambda: recordings("mpegts"),
+    "joined, an hour later": lambda: recordings("mpegts", later=3_600_000),
+    "joined program streams": lambda: recordings("mpeg"),
+    "in decoding order": lambda: restamped(encoded_video(FRAMES), "mp4", lambda number, *_: (number, number)),
+    "in decoding order, Matroska": lambda: restamped(encoded_video(FRAMES), "matroska", lambda n, *_: (n, n)),
+    "all the same": lambda: restamped(encoded_video(FRAMES, codec="libvpx-vp9"), "matroska", lambda *_: (0, 0)),
+    "raw H.264": lambda: encoded_video(FRAMES, 10, "h264"),
+    "raw HEVC": lambda: encoded_video(FRAMES, 10, "hevc", "libx265"),
+    "IVF": lambda: encoded_video(FRAMES, 10, "ivf", "libvpx"),
+    "Y4M": lambda: encoded_video(FRAMES, 10, "yuv4mpegpipe", "rawvideo"),
+}
+
+
+@pytest.mark.parametrize("kind", UNTIDY)
+@pytest.mark.parametrize("kept", [0, 10**8])
+def test_whatever_its_times_do_a_video_gives_what_a_player_shows(monkeypatch, kind, kept):
+    monkeypatch.setattr(movie, "_KEPT_PIXELS", kept)
+    whole, some = (load_video(UNTIDY[kind](), count) for count in (100, 6))
+    assert numbers(whole) == list(range(60)) and numbers(some) == list(range(0, 60, 10))
+    assert (some.times, some.duration) == (pytest.approx(range(6)), pytest.approx(6))
+
+
+def test_a_short_pause_in_a_recording_is_kept():
+    video = load_video(recordings("mpegts", later=5000), 100)
+    assert numbers(video) == list(range(60)) and video.duration == pytest.approx(8, abs=0.25)
+
+
+@pytest.mark.parametrize(
+    ("format", "options"), [("GIF", {}), ("PNG", {}), ("WEBP", {"lossless": True}), ("AVIF", {"quality": 95})]
+)
+def test_every_kind_of_animation_is_a_video(front, format, options):
+    first, *rest = map(Image.fromarray, FRAMES[:4])
+    data = saved(first, format, save_all=True, append_images=rest, duration=[100, 500, 200, 40], **options)
+    if format == "GIF":
+        data = data[:-1] + b"\x21\xfe\x05hello\x00;"  # a comment after the last frame
+    video = load_video(data)
+    assert (numbers(video), video.times, video.duration) == ([0, 1, 2, 3], (0, 0.1, 0.6, 0.8), 0.84)
+    assert front("gemma4_unified").encode_video(data).times == video.times
+    with pytest.raises(MediaError, match="truncated"):
+        load_video(data[: len(data) * 3 // 5])
+
+
+def test_a_png_does_not_show_the_picture_that_stands_in_for_its_animation():
+    first, *rest = map(Image.fromarray, FRAMES[:4])
+    assert numbers(load_video(saved(first, "PNG", save_all=True, append_images=rest, default_image=True))) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("codec", ["libvpx", "libvpx-vp9"])
+def test_transparency_in_webm_goes_on_white(codec):
+    pixels, file = np.full((48, 64, 4), (255, 0, 0, 0), np.uint8), io.BytesIO()
+    pixels[24:, :, 3] = 255
+    with av.open(file, "w", format="webm") as out:
+        stream = out.add_stream(codec, 10, {"auto-alt-ref": "0", "g": "3"}, width=64, height=48, pix_fmt="yuva420p")
+        for _ in range(9):
+            out.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgba")))
+        out.mux(stream.encode())
+    frames = load_video(file.getvalue(), 3).frames.astype(int)
+    assert frames[:, 5].min() > 250 and np.abs(frames[:, 40] - [255, 0, 0]).max() < 6
+
+
+def hdr_video(nits, transfer):
+    """From linear BT.709 light to a 10-bit BT.2020 file, by the formulas of ITU-R BT.2100."""
+    nits = nits @ np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]]).T
+    luma = np.array([0.2627, 0.678, 0.0593])
+    if transfer == 16:
+        power = (nits / 10_000) ** 0.1593017578125
+        signal = ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+    else:
+        scene = nits / 1000 * (nits @ luma / 1000)[..., None] ** (-0.2 / 1.2)
+        bright = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-9)) + 0.55991073
+        signal = np.where(scene <= 1 / 12, np.sqrt(3 * scene), bright)
+    y = signal @ luma
+    planes = 64 + 876 * y, 512 + 896 * (signal[..., 2] - y) / 1.8814, 512 + 896 * (signal[..., 0] - y) / 1.4746
+    frame, file = av.VideoFrame(*y.shape[::-1], "yuv444p10le"), io.BytesIO()
+    for plane, values in zip(frame.planes, planes, strict=True):
+        plane.update(values.round().astype("<u2").tobytes())
+    with av.open(file, "w", format="matroska") as out:
+        stream = out.add_stream("ffv1", 10, width=frame.width, height=frame.height, pix_fmt="yuv444p10le")
+        for tagged in (frame, stream.codec_context):
+            tagged.colorspace, tagged.color_range, tagged.color_trc, tagged.color_primaries = 9, 1, transfer, 9
+        out.mux(stream.encode(frame) + stream.encode())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("transfer", [16, 18], ids=["PQ", "HLG"])
+def test_hdr_keeps_its_colours_and_rolls_its_highlights_off(transfer):
+    picture = (photo(64, 64) * 0.7 + 12).round()
+    nits = 203 * ((picture / 255 + 0.055) / 1.055) ** 2.4
+    nits[:4] = np.array([203, 300, 500, 1000])[:, None, None]
+    shown = load_video(hdr_video(nits, transfer)).frames[0].astype(int)
+    assert np.abs(shown[4:] - picture[4:]).mean() < 3
+    whites = shown[:4, 0, 1]
+    assert whites[0] > 215 and np.diff(whites).min() > 3 and whites[-1] > 252

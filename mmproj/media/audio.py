@@ -2,7 +2,7 @@
 
 import tempfile
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
@@ -53,10 +53,19 @@ def audio_length(source: AudioSource, rate: int) -> int:
     """The samples that `read_audio` gives. A file that states no exact length is decoded to be counted."""
     with _open(source) as sound:
         stated, runs = sound.stated(), groupby(sound.blocks, key=lambda block: block[1])
-        counts = [stated] if stated else [(sum(len(x) for x, _ in run), own) for own, run in runs]
+        counts = [stated] if stated else [(_counted(run, own), own) for own, run in runs]
+    for _, own in counts:
+        check_rate(own)
     if not (length := sum((2 * count * rate + own) // (2 * own) for count, own in counts)):
         raise MediaError("no samples")
     return length
+
+
+def _counted(blocks: Iterable[tuple[NDArray[Any], int]], rate: int) -> int:
+    count = 0
+    for block, _ in blocks:
+        check_length(count := count + len(block), rate)
+    return count
 
 
 class Recording:

@@ -1,18 +1,24 @@
 """Opening a file with FFmpeg, and reading its packets to the end."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 import av
 from av.container import InputContainer
+from av.format import Flags
 from av.stream import Disposition, Stream
 
 from mmproj.errors import MediaError
 from mmproj.media.source import Nameless
 
-# Playlists are left out: they would make FFmpeg open other files and addresses.
-_FORMATS = "aac,ac3,aiff,amr,asf,au,avi,caf,flac,flv,gif,matroska,mov,mp3,mpeg,mpegts,ogg,w64,wav,wv"
+# Playlists are left out: they would make FFmpeg open other files and addresses. So are formats that noise can pass for.
+_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,av1,avi,bink,caf,dhav,dirac,dnxhd,dsf,dts,dv,eac3,flac,flic,flv,gxf,h264,hevc,ivf,"
+    "loas,m4v,matroska,mjpeg,mov,mp3,mpc,mpc8,mpeg,mpegts,mpegvideo,mpjpeg,mxf,nsv,nut,obu,ogg,rm,smk,swf,tak,truehd,"
+    "tta,vc1,voc,vvc,w64,wav,wtv,wv,yuv4mpegpipe"
+)
 
 
 @contextmanager
@@ -37,6 +43,17 @@ def main_stream(container: InputContainer, kind: str) -> Any:
     if stream is not None and stream.codec_context is None:
         raise MediaError(f"its {kind} is in a codec that FFmpeg cannot decode")
     return stream
+
+
+def longest_gap(container: InputContainer) -> float:
+    """In formats whose clock may jump, FFmpeg's players take a gap of over ten seconds for a jump, and close it."""
+    return 10.0 if container.format.flags & Flags.ts_discont.value else math.inf
+
+
+def picture_start(container: InputContainer) -> float | None:
+    """The time of a video's first frame, in seconds."""
+    pictures = (each for each in container.streams.video if not each.disposition & Disposition.attached_pic)
+    return next((float(s.start_time * s.time_base) for s in pictures if s.start_time is not None and s.time_base), None)
 
 
 def packets(container: InputContainer, stream: Stream) -> Iterator[Any]:

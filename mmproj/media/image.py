@@ -15,6 +15,7 @@ from mmproj.errors import MediaError
 from mmproj.media.pillow_limit import our_limit, unlimit_avif
 from mmproj.media.pixels import Pixels, canvas, channels_last, check_size, of_array, of_image, rgb, turned
 from mmproj.media.source import File, blaming, is_file, lock_for, name_of, opened
+from mmproj.threads import reserve
 
 ImageSource = File | Image.Image | NDArray[Any] | torch.Tensor
 
@@ -55,9 +56,16 @@ def load_image(source: ImageSource) -> Pixels:
 def read_image(source: ImageSource) -> Pixels:
     if isinstance(source, np.ndarray | torch.Tensor):
         return of_array(source)
-    with _as_image(source) as image:
+    with as_image(source) as image:
+        reserve(4 * image.width * image.height)
         pixels = of_image(image) if image is source else _decode(image)
         return turned(pixels, *_turn(image))
+
+
+def frame_of(animation: Image.Image, number: int) -> Pixels:
+    """One frame of an animation that `as_image` has opened, upright."""
+    animation.seek(number)
+    return turned(of_image(animation), *_turn(animation))
 
 
 def image_size(source: ImageSource) -> tuple[int, int]:
@@ -65,13 +73,13 @@ def image_size(source: ImageSource) -> tuple[int, int]:
     if isinstance(source, np.ndarray | torch.Tensor):
         height, width = channels_last(source).shape[:2]
         return height, width
-    with _as_image(source) as image:
+    with as_image(source) as image:
         # Pillow turns a TIFF itself, and already reports the turned size.
         return image.size if image.format != "TIFF" and _turn(image)[0] else image.size[::-1]
 
 
 @contextmanager
-def _as_image(source: object) -> Iterator[Image.Image]:
+def as_image(source: object) -> Iterator[Image.Image]:
     try:
         if isinstance(source, Image.Image):
             with lock_for(source):

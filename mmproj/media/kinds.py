@@ -1,18 +1,33 @@
 """Whether a source is an image, a recording or a video, by asking the decoders."""
 
 import mimetypes
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import IO, Literal
 
+from PIL import Image, ImageFile
+
 from mmproj.errors import MediaError
+from mmproj.media.animation import holds_animation
 from mmproj.media.image import NotAnImage, open_image
 from mmproj.media.sound import sound_header
 from mmproj.media.source import is_file, opened
 
 Kind = Literal["image", "video", "audio"]
 
-_SUFFIXES = (".webp", ".avif", ".heic", ".heif", ".flac", ".m4a", ".mkv", ".ogg", ".opus", ".webm")
+# Suffixes that not every system's table of media types has.
+_SUFFIXES = re.compile(
+    r"\.(3fr|3g2|3gp|aac|ac3|amr|ape|apng|arw|avif|caf|cr2|cr3|dcm|dds|dng|dsf|dts|dv|emf|exr|f4v|flac|flv|h26[1-6]|hdr"
+    r"|heic|heif|hevc|hif|ivf|j2k|jfif|jp2|jxl|jxr|m2ts|m2v|m4a|m4b|m4v|mjpe?g|mka|mkv|mpo|mts|mxf|nef|oga|ogg|ogv|opus"
+    r"|orf|pcm|pcx|pef|psd|qoi|raf|raw|rm|rmvb|rw2|sgi|sph|spx|srw|tga|vob|webm|webp|wma|wmf|wmv|wv|y4m|yuv)$",
+    re.IGNORECASE,
+)
+# How files of media start: ISO's boxes, RIFF, Matroska, Ogg, FLAC, MP3's tags, JPEG XL, OpenEXR and DICOM.
+_SIGNATURES = re.compile(
+    rb"....(ftyp|JXL )|RIFF....(AVI |WAVE|WEBP)|\x1aE\xdf\xa3|OggS\0|fLaC|ID3[\2-\4]|\xff\x0a|v/1\x01|.{128}DICM",
+    re.DOTALL,
+)
 
 
 def kinds_of(source: object) -> list[Kind]:
@@ -26,7 +41,8 @@ def kinds_of(source: object) -> list[Kind]:
         return ["image"]
     with opened(source) as file:
         try:
-            return ["image", "video"] if open_image(file).format == "GIF" else ["image"]
+            open_image(file)
+            return ["image", "video"] if holds_animation(file) else ["image"]
         except NotAnImage:
             return ["audio"] if sound_header(file)[0] else _tracks(file)
         except Exception:  # a damaged image, as decoding will explain
@@ -45,7 +61,9 @@ def _tracks(file: IO[bytes]) -> list[Kind]:
 def choose_kind(source: object, wanted: Collection[Kind]) -> Kind:
     kinds = kinds_of(source)
     if not kinds:
-        raise MediaError("not an image, a recording or a video, or truncated before its index")
+        raise NotMedia(
+            "not an image, a recording or a video in a format that mmproj reads, or truncated before its index"
+        )
     if (kind := next((kind for kind in kinds if kind in wanted), None)) is None:
         raise OtherKind(f"it is {kinds[0]}, and this model takes {' and '.join(wanted)}")
     return kind
@@ -55,7 +73,20 @@ class OtherKind(MediaError):
     """Media, but of a kind that is not wanted."""
 
 
+class NotMedia(MediaError):
+    """No decoder claims it."""
+
+
 def named_like_media(name: str) -> bool:
     """A name never decides a format. It only tells a broken photo from a caption that lies beside it."""
     kind = mimetypes.guess_type(name)[0] or ""
-    return kind.startswith(("image/", "audio/", "video/")) or name.lower().endswith(_SUFFIXES)
+    return kind.startswith(("image/", "audio/", "video/")) or bool(_SUFFIXES.search(name))
+
+
+def starts_like_media(source: object) -> bool:
+    """Whether a file that we cannot read seems to be media all the same: damaged, or in a format that we lack."""
+    with suppress(Exception), opened(source) as file:  # whatever Pillow's other readers make of it is only a hint
+        if _SIGNATURES.match(file.read(132)):
+            return True
+        return not isinstance(Image.open(file), ImageFile.StubImageFile)  # its stubs know files of data, such as HDF5
+    return False

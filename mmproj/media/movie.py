@@ -1,82 +1,119 @@
-"""A video stream: its timeline from its packets, and chosen frames by decoding as little as possible."""
+"""A video file's frames, through FFmpeg: found by their times where those can be trusted, and else by counting."""
 
+import math
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from typing import Any
+from typing import IO, Any
 
-import numpy as np
+import av
 from av.container import InputContainer
-from av.video.reformatter import VideoReformatter
 
 from mmproj.errors import MediaError
-from mmproj.media.container import main_stream, packets
-from mmproj.media.pixels import Pixels, check_size, of_array, turned
+from mmproj.media.container import longest_gap, main_stream, open_container, packets
+from mmproj.media.frames import Screen
+from mmproj.media.pixels import Pixels, check_frame_count, check_size
+from mmproj.media.timeline import Clock, Stamp
 
-MAX_FRAMES = 5_000_000
+_SEEKABLE = ("asf", "avi", "flv", "matroska", "mov", "mpeg", "mpegts", "mxf", "nut", "ogg")
+_WITH_ALPHA = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
+"""FFmpeg's own decoders for these leave out the transparency that WebM stores beside them."""
+_KEPT_PIXELS = 100_000_000
+_UNDECODABLE = "truncated or damaged: some of its frames do not decode"
+
+
+def _decoder(container: InputContainer) -> tuple[Any, Any]:
+    """The picture track, and what decodes it."""
+    if (stream := main_stream(container, "video")) is None:
+        raise MediaError("not a video: it has no picture track")
+    decoder = stream.codec_context
+    check_size(decoder.height or 1, decoder.width or 1, "its frames are")
+    check_frame_count(stream.frames)
+    if decoder.name in _WITH_ALPHA and any(key.lower() == "alpha_mode" for key in stream.metadata):
+        decoder = av.CodecContext.create(_WITH_ALPHA[decoder.name], "r")
+    decoder.thread_type = "AUTO"
+    return stream, decoder
 
 
 class Movie:
-    def __init__(self, container: InputContainer) -> None:
-        self._container, self._stream = container, main_stream(container, "video")
-        if self._stream is None:
-            raise MediaError("not a video: it has no picture track")
-        codec = self._stream.codec_context
-        check_size(codec.height or 1, codec.width or 1, "its frames are")
-        if self._stream.frames > MAX_FRAMES:
-            raise MediaError(f"its {self._stream.frames} frames are past the limit of {MAX_FRAMES}; split it")
-        codec.thread_type = "AUTO"
-        # AVI stores no times, and FFmpeg's stand-ins follow the order of decoding. Its frames are counted instead.
-        self._counted = container.format.name == "avi"
-        first, end = self._scan()
-        self._converter = VideoReformatter()
+    def __init__(self, file: IO[bytes], container: InputContainer) -> None:
+        self._file, self._container = file, container
+        self._stream, self._decoder = _decoder(container)
+        stamps, hidden, first = self._scan()
+        self._screen = Screen(first, self._stream.sample_aspect_ratio)
+        self.size = self._screen.size
+        clock = Clock(self._stream.time_base, self._stream.guessed_rate or Fraction(25), longest_gap(container))
+        is_seekable = container.format.name.partition(",")[0] in _SEEKABLE and first.pts is not None
+        self._by_time = is_seekable and clock.names_each_frame(stamps, self._decoder.has_b_frames)
+        if self._by_time:
+            # Frames before the first that decodes refer to ones that were cut away.
+            shown = [stamp for at, stamp in enumerate(stamps) if at not in hidden and stamp.time >= first.pts]
+            self._stamps = sorted(stamp.time for stamp in shown)
+        else:
+            shown = [stamps[number] for number in self._count_frames()]
+        self.times, self.duration = clock.timeline(shown)
 
-        aspect = self._stream.sample_aspect_ratio or 1
-        self._stored = first.height, max(round(first.width * aspect), 1)
-        check_size(*self._stored, "its frames are")
-        self._turn = _turn_of(first)
-        self.size = self._stored[::-1] if self._turn[0] else self._stored
-        self.times, self.duration = self._timeline(end)
-
-    def _scan(self) -> tuple[Any, int]:
-        """List the frames that are shown, and the keyframes. Returns the first frame, and when the last one ends."""
-        first, shown = None, {}
+    def _scan(self) -> tuple[list[Any], set[int], Any]:
+        """Each packet's stamp; the packets that a cut keeps only for decoding others; and the first frame."""
+        first, hidden, rows = None, set[int](), list[tuple[int, int | None, int | None, int]]()
+        recording, latest, decoded_last = 0, None, None
         self._keys: list[int] = []
-        for packet in packets(self._container, self._stream):
-            if self._counted:
-                packet.pts = packet.dts
-            if packet.pts is None:
-                raise MediaError("its frames carry no times; convert it to MP4")
-            if packet.is_keyframe and not (self._counted and self._keys):
+        for number, packet in enumerate(packets(self._container, self._stream)):
+            check_frame_count(number + 1)
+            # Times of decoding only rise, and a keyframe is shown after all that was decoded before it.
+            if _is_before(packet.dts, decoded_last) or (packet.is_keyframe and _is_before(packet.pts, latest)):
+                recording, latest = recording + 1, None
+            decoded_last = packet.dts
+            latest = packet.pts if latest is None or _is_before(latest, packet.pts) else latest
+            rows.append((recording, packet.pts, packet.dts, packet.duration or 0))
+            if packet.is_keyframe:
                 self._keys.append(packet.pts)
-            if not packet.is_discard:  # a cut keeps frames that are needed for decoding, but never shown
-                shown[packet.pts] = packet.duration or 0
+            if packet.is_discard:
+                hidden.add(number)
             if first is None:
-                first = next(iter(self._stream.decode(packet)), None)
-        if first is None and (first := next(iter(self._stream.decode(None)), None)) is None:
+                first = next(iter(self._decoder.decode(packet)), None)
+        if first is None and (first := next(iter(self._decoder.decode(None)), None)) is None:
             raise MediaError("it has no frames")
-        # Frames before the first that decodes refer to ones that were cut away.
-        self._stamps = sorted(stamp for stamp in shown if stamp >= first.pts)
-        self._keys.sort()
-        return first, self._stamps[-1] + shown[self._stamps[-1]]
-
-    def _timeline(self, end: int) -> tuple[list[float], float]:
-        tick, count = self._stream.time_base, len(self._stamps)
-        times = (np.array(self._stamps) - self._stamps[0]) * tick.numerator / tick.denominator
-        rate = self._stream.guessed_rate or Fraction(25)
-        steady = np.arange(count + 1) * rate.denominator / rate.numerator
-        # A constant rate is exact where the stamps are rounded, as Matroska's are to milliseconds.
-        if (
-            count > 1
-            and np.abs(times - steady[:-1]).max() <= min(tick, 1e-3)
-            and (end - self._stamps[-1]) * tick < 2 / rate
-        ):
-            return steady[:-1].tolist(), float(steady[-1])
-        last = float((end - self._stamps[-1]) * tick) or (times[-1] / (count - 1) if count > 1 else float(1 / rate))
-        return times.tolist(), float(times[-1] + last)
+        if packet.is_corrupt and longest_gap(self._container) == math.inf:  # a broadcast may stop anywhere
+            raise MediaError("truncated: the file ends within a frame")
+        # AVI stores no times of showing, and FFmpeg's stand-ins are guesses.
+        if (self._container.format.name == "avi" and self._decoder.has_b_frames) or any(row[1] is None for row in rows):
+            first.pts, is_timed = None, all(row[2] is not None for row in rows)
+            return [Stamp(row[0], row[2] if is_timed else None, row[3]) for row in rows], hidden, first
+        return [Stamp(recording, shown, length) for recording, shown, _, length in rows], hidden, first
 
     def read(self, indices: Sequence[int]) -> Iterator[Pixels]:
-        """The frames at rising indices. Stretches without any are skipped, from keyframe to keyframe."""
+        """The frames at rising indices."""
+        return map(self._screen.pixels, (self._found_by_time if self._by_time else self._counted)(indices))
+
+    def _count_frames(self) -> list[int]:
+        """The packet that each frame comes from. A short clip's frames are kept, to spare a second decoding."""
+        self._kept: list[Any] | None = []
+        numbers: list[int] = []
+        for frame in self._played():
+            numbers.append(numbers[-1] if frame.pts is None and numbers else frame.pts or 0)
+            if self._kept is not None:
+                self._kept.append(frame)
+                self._kept = self._kept if len(numbers) * frame.width * frame.height <= _KEPT_PIXELS else None
+        return numbers
+
+    def _played(self) -> Iterator[Any]:
+        """Every frame from the start, with the number of its packet in the place of its time."""
+        with open_container(self._file, "a video") as container:
+            stream, decoder = _decoder(container)
+            for number, packet in enumerate(packets(container, stream)):
+                packet.pts = packet.dts = number
+                yield from decoder.decode(packet)
+            yield from decoder.decode(None)
+
+    def _counted(self, indices: Sequence[int]) -> Iterator[Any]:
+        wanted = Counter(indices)
+        for index, frame in zip(range(indices[-1] + 1), self._kept or self._played(), strict=False):
+            yield from [frame] * wanted[index]
+
+    def _found_by_time(self, indices: Sequence[int]) -> Iterator[Any]:
+        """Stretches without any wanted frame are skipped, from keyframe to keyframe."""
         frames: Iterator[Any] = iter(())
         frame, wanted = None, [self._stamps[index] for index in indices]
         self._wanted = set(wanted)
@@ -85,41 +122,33 @@ class Movie:
             if frame is None or (self._keys and self._keys[key] > self._fed):
                 frames, frame = self._start(key, stamp)
             while frame.pts < stamp:
-                if (frame := next(frames, None)) is None:
-                    raise MediaError("truncated or damaged: some of its frames do not decode")
-            yield self._pixels(frame)
+                if (following := next(frames, None)) is not None:
+                    frame = following
+                elif frame.pts == self._stamps[-2]:  # the last packet was a second field, or said "as before"
+                    break
+                else:
+                    raise MediaError(_UNDECODABLE)
+            yield frame
 
     def _start(self, key: int, stamp: int) -> tuple[Iterator[Any], Any]:
         """Decode from a keyframe. Some formats seek only roughly, so go further back if that was too late."""
         for earlier in dict.fromkeys((key, max(key - 1, 0), 0, -1)):
             self._container.seek(self._keys[earlier] if earlier >= 0 and self._keys else 0, stream=self._stream)
+            self._decoder.flush_buffers()
             frames = self._decoded()
             if (frame := next(frames, None)) is not None and frame.pts <= stamp:
                 return frames, frame
-        raise MediaError("truncated or damaged: some of its frames do not decode")
+        raise MediaError(_UNDECODABLE)
 
     def _decoded(self) -> Iterator[Any]:
-        codec, counted = self._stream.codec_context, iter(self._stamps)
         self._fed = self._stamps[0]
         """How far the decoder has been fed, which is ahead of its frames. A seek would throw that work away."""
         for packet in self._container.demux(self._stream):
             self._fed = max(self._fed, packet.pts or self._fed)
-            if codec.name == "h264" and not self._counted:  # a frame that nothing refers to need not be decoded
-                codec.skip_frame = "DEFAULT" if packet.pts in self._wanted else "NONREF"
-            for frame in packet.decode():
-                frame.pts = next(counted) if self._counted else frame.pts
-                yield frame
-
-    def _pixels(self, frame: Any) -> Pixels:
-        height, width = self._stored
-        has_alpha = frame.format.has_palette or any(component.is_alpha for component in frame.format.components)
-        pixels: Any = self._converter.reformat(frame, width, height, "rgba" if has_alpha else "rgb24").to_ndarray()
-        return turned(of_array(pixels) if has_alpha else pixels, *self._turn)
+            if self._decoder.name == "h264":  # a frame that nothing refers to need not be decoded
+                self._decoder.skip_frame = "DEFAULT" if packet.pts in self._wanted else "NONREF"
+            yield from self._decoder.decode(packet)
 
 
-def _turn_of(frame: Any) -> tuple[bool, bool, bool]:
-    """FFmpeg's display matrix shows (x, y) at (ax + cy, bx + dy). Cameras use it to turn and to mirror."""
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return False, False, False
-    a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
-    return (True, b < 0, c < 0) if abs(b) > abs(a) else (False, d < 0, a < 0)
+def _is_before(time: int | None, other: int | None) -> bool:
+    return time is not None and other is not None and time < other

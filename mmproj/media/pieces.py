@@ -3,8 +3,9 @@
 Each modality has two functions over one geometry: one reads the header alone, and one decodes.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,52 +16,66 @@ from mmproj.media.image import ImageSource, image_size, read_image
 from mmproj.media.pixels import check_size
 from mmproj.media.resize import Resizer, check_view, render
 from mmproj.media.sound import MAX_HOURS
-from mmproj.media.video import Footage, VideoSource, check_sampled, open_video, shown_at
-from mmproj.threads import ahead
+from mmproj.media.video import Footage, Sampled, VideoSource, check_sampled, open_video, shown_at
+from mmproj.threads import ahead, reserve
 
 Size = tuple[int, ...]
+
+MAX_TOKENS = 262_144
+"""For one picture or video: the longest context of any LM that we feed."""
+_FEATURES_TO_A_TOKEN = 16
 
 
 @dataclass(frozen=True)
 class Pieces:
     sizes: list[Size]
-    read: Callable[[], Iterable[torch.Tensor]]
-    """The pieces' packed pixels or samples. It may be called again."""
     tiles: tuple[int, int] = (0, 0)
     times: tuple[float, ...] = ()
     duration: float = 0.0
+    read: Callable[[], Iterable[torch.Tensor]] = tuple
+    """The pieces' packed pixels or samples. It may be called again. An outline, from the header, has none."""
 
 
-def _views(cut: Cutter, size: tuple[int, int]) -> tuple[tuple[View, ...], tuple[int, int]]:
+def check_tokens(modality: str, tokens: int, features: bool) -> None:
+    """A small file can stand for more than any LM takes, or any machine holds. Audio is limited by its hours."""
+    if modality != "audio" and tokens > (most := MAX_TOKENS * (_FEATURES_TO_A_TOKEN if features else 1)):
+        way_out = "cut it, or load the model with fewer frames or pixels, as with video_num_frames or max_pixels"
+        raise MediaError(f"it would give {tokens:,} tokens, past the limit of {most:,}; {way_out}")
+
+
+def _cut(cut: Cutter, size: tuple[int, int]) -> tuple[tuple[View, ...], Pieces]:
+    check_size(*size)
     views, tiles = cut(View(*size))
     for view in views:
         check_view(view)
-    return views, tiles
+    return views, Pieces([view.size for view in views], tiles)
 
 
-def picture_sizes(size: tuple[int, int], cut: Cutter) -> list[Size]:
-    check_size(*size)
-    return [view.size for view in _views(cut, size)[0]]
+def picture_outline(size: tuple[int, int], cut: Cutter) -> Pieces:
+    return _cut(cut, size)[1]
 
 
-def image_sizes(source: ImageSource, cut: Cutter) -> list[Size]:
-    return picture_sizes(image_size(source), cut)
+def image_outline(source: ImageSource, cut: Cutter) -> Pieces:
+    return picture_outline(image_size(source), cut)
 
 
-def image_pieces(source: ImageSource, cut: Cutter, resizer: Resizer | None = None) -> Pieces:
+def image_pieces(
+    source: ImageSource, cut: Cutter, admit: Callable[[Pieces], object] = id, resizer: Resizer | None = None
+) -> Pieces:
     pixels = read_image(source)
-    views, tiles = _views(cut, (pixels.shape[0], pixels.shape[1]))
-    return Pieces([view.size for view in views], render(pixels, views, resizer), tiles)
+    views, outline = _cut(cut, (pixels.shape[0], pixels.shape[1]))
+    admit(outline)
+    return replace(outline, read=render(pixels, views, resizer))
 
 
-def clip_sizes(seconds: float, windows: Windows) -> list[Size]:
+def clip_outline(seconds: float, windows: Windows) -> Pieces:
     if not 0 < seconds <= MAX_HOURS * 3600:
         raise MediaError(f"a clip lasts more than 0 seconds, and at most {MAX_HOURS} hours")
-    return [excerpt.size for excerpt in windows.cut(int(seconds * windows.rate + 0.5))]
+    return Pieces([excerpt.size for excerpt in windows.cut(int(seconds * windows.rate + 0.5))], duration=seconds)
 
 
-def audio_sizes(source: AudioSource, windows: Windows) -> list[Size]:
-    return clip_sizes(audio_length(source, windows.rate) / windows.rate, windows)
+def audio_outline(source: AudioSource, windows: Windows) -> Pieces:
+    return clip_outline(audio_length(source, windows.rate) / windows.rate, windows)
 
 
 def audio_pieces(source: AudioSource, windows: Windows) -> Pieces:
@@ -70,25 +85,31 @@ def audio_pieces(source: AudioSource, windows: Windows) -> Pieces:
     def read() -> Iterator[torch.Tensor]:
         return (torch.from_numpy(recording.read(excerpt.start, excerpt.stop)) for excerpt in excerpts)
 
-    return Pieces([excerpt.size for excerpt in excerpts], read, duration=recording.length / windows.rate)
+    return Pieces([excerpt.size for excerpt in excerpts], duration=recording.length / windows.rate, read=read)
 
 
-def _sampled(footage: Footage, sampler: Sampler) -> tuple[list[int], View, list[Size]]:
-    indices = shown_at(footage, sampler.pick(len(footage.times), footage.duration))
-    view = sampler.view(View(*footage.size), len(indices))
-    check_view(view)
-    check_sampled(len(indices), *view.size, "sample fewer with the option video_num_frames")
-    return indices, view, [view.size] * -(-len(indices) // sampler.group)
+def _sampled(source: VideoSource, footage: Footage, sampler: Sampler) -> tuple[list[int], View, Pieces]:
+    count = len(footage.times)
+    indices = shown_at(footage, range(count) if isinstance(source, Sampled) else sampler.pick(count, footage.duration))
+    check_view(view := sampler.view(View(*footage.size), len(indices)))
+    sizes, times = [view.size] * -(-len(indices) // sampler.group), tuple(footage.times[index] for index in indices)
+    return indices, view, Pieces(list(sizes), times=times, duration=footage.duration)
 
 
-def video_sizes(source: VideoSource, sampler: Sampler) -> list[Size]:
+def video_outline(source: VideoSource, sampler: Sampler) -> Pieces:
     with open_video(source) as footage:
-        return _sampled(footage, sampler)[2]
+        return _sampled(source, footage, sampler)[2]
 
 
-def video_pieces(source: VideoSource, sampler: Sampler, resizer: Resizer | None = None) -> Pieces:
+def video_pieces(
+    source: VideoSource, sampler: Sampler, admit: Callable[[Pieces], object] = id, resizer: Resizer | None = None
+) -> Pieces:
+    """`admit` may refuse the outline, before any frame is converted."""
     with open_video(source) as footage:
-        indices, view, sizes = _sampled(footage, sampler)
+        indices, view, outline = _sampled(source, footage, sampler)
+        admit(outline)
+        check_sampled(len(indices), *view.size, "sample fewer with the option video_num_frames")
+        reserve(3 * len(indices) * math.prod(view.size))
         frames = list(ahead(lambda pixels: render(pixels, [view], resizer), footage.read(indices)))
     frames += frames[-1:] * (-len(frames) % sampler.group)
 
@@ -97,7 +118,8 @@ def video_pieces(source: VideoSource, sampler: Sampler, resizer: Resizer | None 
             group = [frame()[0] for frame in frames[first : first + sampler.group]]
             yield torch.cat(group) if len(group) > 1 else group[0]
 
-    return Pieces(sizes, read, times=tuple(footage.times[index] for index in indices), duration=footage.duration)
+    return replace(outline, read=read)
 
 
+OUTLINERS: dict[str, Callable[..., Pieces]] = {"image": image_outline, "audio": audio_outline, "video": video_outline}
 CUTTERS: dict[str, Callable[..., Pieces]] = {"image": image_pieces, "audio": audio_pieces, "video": video_pieces}

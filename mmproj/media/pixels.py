@@ -17,6 +17,7 @@ Pixels = NDArray[np.uint8]
 """[height, width, 3], or with that fourth byte."""
 
 MAX_PIXELS = 300_000_000
+MAX_FRAMES = 5_000_000
 
 
 def check_size(height: int, width: int, what: str = "it is") -> None:
@@ -24,6 +25,11 @@ def check_size(height: int, width: int, what: str = "it is") -> None:
         raise MediaError("it has no pixels")
     if height * width > MAX_PIXELS:
         raise MediaError(f"{what} {width}x{height} pixels, past the limit of {MAX_PIXELS // 10**6} megapixels")
+
+
+def check_frame_count(frames: int) -> None:
+    if frames > MAX_FRAMES:
+        raise MediaError(f"its {frames} frames are past the limit of {MAX_FRAMES}; split it")
 
 
 def canvas(size: tuple[int, int]) -> tuple[Pixels, Image.Image]:

@@ -1,11 +1,13 @@
 """Opening a sound file with the library that reads it best: libsndfile where it can be trusted, or else FFmpeg."""
 
 import io
+import math
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, NamedTuple
 
+import numpy as np
 import soundfile
 from numpy.typing import NDArray
 
@@ -14,6 +16,8 @@ from mmproj.media.source import Nameless
 
 MAX_HOURS = 24
 BLOCK = 1 << 16
+_SHORTEST_DROPOUT = 0.1
+"""In seconds. Less is the jitter of a recorder's clock."""
 
 _LOSSLESS = {"WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "FLAC", "NIST"}
 
@@ -47,9 +51,9 @@ def open_sound(file: IO[bytes]) -> Iterator[Sound]:
 
 
 def sound_header(file: IO[bytes]) -> tuple[str | None, int, int]:
-    """The format, samples and rate. No format where libsndfile knows none, or a recorder left the length out."""
+    """The format, samples and rate. No format for what is FFmpeg's: one unknown here, no length, or MP3 in a WAV."""
     with suppress(soundfile.SoundFileError), _libsndfile(file) as sound:
-        if 0 < sound.frames < 2**62:
+        if 0 < sound.frames < 2**62 and (sound.format == "MP3" or not sound.subtype.startswith("MPEG")):
             return sound.format, sound.frames, sound.samplerate
     return None, 0, 0
 
@@ -83,21 +87,43 @@ def _libsndfile_blocks(file: IO[bytes]) -> Blocks:
     try:
         with _libsndfile(file) as sound:
             dtype = "int16" if sound.subtype == "PCM_16" else "float32"  # numpy converts faster
+            count = 0  # `tell` fails for codecs that cannot seek
             while len(block := sound.read(BLOCK, dtype, always_2d=True)):
+                count += len(block)
                 yield block, sound.samplerate
-            if sound.tell() < sound.frames:
-                raise MediaError(f"truncated: it holds {sound.tell()} of {sound.frames} samples")
+            if count < sound.frames:
+                raise MediaError(f"truncated: it holds {count} of {sound.frames} samples")
     except soundfile.SoundFileError as error:
         raise MediaError(f"truncated or damaged ({error})") from error
 
 
 def _ffmpeg_blocks(file: IO[bytes]) -> Blocks:
-    from mmproj.media.container import decoded, main_stream, open_container
+    from mmproj.media.container import decoded, longest_gap, main_stream, open_container, picture_start
 
     with open_container(file, "audio") as container:
         if (stream := main_stream(container, "audio")) is None:
             raise MediaError("not audio: it has no sound track")
-        check_length(container.duration or 0, 1_000_000)
-        for frame in decoded(container, stream):
+        if longest_gap(container) == math.inf:  # elsewhere a jump of the clock would count as length
+            check_length(container.duration or 0, 1_000_000)
+        for missing, frame in _dropouts(decoded(container, stream), picture_start(container), longest_gap(container)):
+            check_length(missing, rate := frame.sample_rate)
+            for done in range(0, missing, BLOCK):
+                yield np.zeros((min(missing - done, BLOCK), 1), np.int16), rate
             samples = frame.to_ndarray()
-            yield samples.T if frame.format.is_planar else samples.reshape(frame.samples, -1), frame.sample_rate
+            yield samples.T if frame.format.is_planar else samples.reshape(frame.samples, -1), rate
+
+
+def _dropouts(frames: Iterable[Any], start: float | None, longest: float) -> Iterator[tuple[int, Any]]:
+    """Each frame, after the samples of silence that keep it at its time. `start` is when the picture starts."""
+    played = ended = start  # by the samples so far, and by the last frame's own time
+    for frame in frames:
+        time, gap = frame.time, 0.0
+        if time is not None and (played is None or ended is None or not -1 < time - ended <= longest):
+            played = ended = time  # the clock starts, or starts again
+        if played is not None and ended is not None:
+            time = ended if time is None else time
+            # A clock that runs fast opens no gap between frames, and one that stutters makes up for it.
+            gap = gap if (gap := min(time - ended, time - played)) >= _SHORTEST_DROPOUT else 0.0
+            length = frame.samples / frame.sample_rate
+            played, ended = played + gap + length, time + length
+        yield round(gap * frame.sample_rate), frame

@@ -3,12 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 
 from mmproj.errors import MediaError
-from mmproj.media.image import ImageSource, image_size, read_image
+from mmproj.media.animation import Animation, holds_animation
+from mmproj.media.image import ImageSource, as_image, image_size, read_image
 from mmproj.media.pixels import Pixels, rgb
 from mmproj.media.source import File, blaming, is_file, name_of, opened
 
@@ -25,8 +26,15 @@ class Video(NamedTuple):
     duration: float
 
 
+class Sampled(NamedTuple):
+    """Frames that the caller has already picked, so that all of them are taken."""
+
+    frames: Sequence[ImageSource]
+    rate: float
+
+
 class Footage(Protocol):
-    """An open video. All but `read` is known without decoding past the first frame."""
+    """An open video. Only `read` converts frames to pixels."""
 
     size: tuple[int, int]
     times: list[float]
@@ -56,13 +64,25 @@ def open_video(source: object) -> Iterator[Footage]:
     if isinstance(source, tuple) and len(source) == 2:
         yield _Stills(*source)
     elif is_file(source):
-        from mmproj.media.container import open_container  # FFmpeg is slow to load
-        from mmproj.media.movie import Movie
-
-        with opened(source) as file, open_container(file, "a video") as container:
-            yield Movie(container)
+        with opened(source) as file, (_animation if holds_animation(file) else _movie)(file) as footage:
+            yield footage
     else:
         raise MediaError("not a video: give a path, bytes, a file object or (frames, frames_per_second)")
+
+
+@contextmanager
+def _animation(file: IO[bytes]) -> Iterator[Footage]:
+    with as_image(file) as image:
+        yield Animation(image)
+
+
+@contextmanager
+def _movie(file: IO[bytes]) -> Iterator[Footage]:
+    from mmproj.media.container import open_container  # FFmpeg is slow to load
+    from mmproj.media.movie import Movie
+
+    with open_container(file, "a video") as container:
+        yield Movie(file, container)
 
 
 def shown_at(footage: Footage, slots: Sequence[int]) -> list[int]:

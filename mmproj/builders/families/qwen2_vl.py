@@ -55,7 +55,8 @@ def qwen2_5(config: Config, g: Builder, video: bool = False) -> Node:
 
 def sampler(config: Config) -> Sampler:
     tower = _tower(config, video=True)
-    fit, frame_count = tower.fitter(128 * 28**2, 768 * 28**2), tower.frame_count(default_rate=None)
+    # The model's makers take 2 frames a second. transformers takes all, and says so in each checkpoint that it saves.
+    fit, frame_count = tower.fitter(128 * 28**2, 768 * 28**2), tower.frame_count(obeys_file=False)
     if "num_frames" in config.video and config.video.positive("num_frames", 1) % tower.group:
         raise config.video.refusal("num_frames", f"this model takes frames in groups of {tower.group}")
 

@@ -67,7 +67,7 @@ def _stretched(table: Node, patches: Patches) -> Node:
 
 def sampler(config: Config) -> Sampler:
     tower = _tower(config, video=True)
-    fit, frame_count = tower.fitter(128 * 32**2, 768 * 32**2), tower.frame_count(default_rate=2.0)
+    fit, frame_count = tower.fitter(128 * 32**2, 768 * 32**2), tower.frame_count(obeys_file=True)
 
     def pick(frames: int, duration: float) -> Sequence[int]:
         count = int(frame_count(frames, duration)) if frame_count else frames

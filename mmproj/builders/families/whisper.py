@@ -1,4 +1,4 @@
-"""Whisper's encoder: a tower with no projector. It attends to a padded window, and gives the tokens of the clip."""
+"""Whisper's encoder: a tower with no projector. Its decoder takes whole windows, padding included."""
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family
@@ -19,11 +19,12 @@ def audio(config: Config, g: Builder) -> Node:
     one = tower.one_window(g, samples.lengths)
     mel = centred_log_mel(g, config.audio, tower.bands, samples, span=one * tower.window, counts=one * 2 * tower.steps)
     x = tower.stem(mel, w, one * tower.steps)
-    x = rows_of(tower.blocks(x, w, x.lengths), ceil_div(samples.lengths, 2 * HOP))
-    return g.output("features", layer_norm(x, w["layer_norm"]))
+    x, heard = tower.blocks(x, w, x.lengths), ceil_div(samples.lengths, 2 * HOP)
+    trimmed = g.output("features", layer_norm(rows_of(x, heard), w["layer_norm"]))
+    return trimmed if config.audio.get("trim_padding", False) else layer_norm(x, w["layer_norm"])
 
 
 FAMILY = Family(
-    audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window), section=None),
+    audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window), section=None, options=("trim_padding",)),
     spellings=(("model.", ""),),
 )

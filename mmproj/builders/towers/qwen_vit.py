@@ -15,7 +15,7 @@ from mmproj.geometry import Cut, Cutter, View
 from mmproj.hir import Node, ops
 
 AREA_OPTIONS = ("min_pixels", "max_pixels")
-VIDEO_OPTIONS = (*AREA_OPTIONS, "fps", "num_frames")
+VIDEO_OPTIONS = (*AREA_OPTIONS, "fps", "num_frames", "do_sample_frames")
 
 
 class QwenVit:
@@ -84,16 +84,22 @@ class QwenVit:
         sglang = config.model_type == "qwen2_5_vl"
         return Dialect(slots, Handoff(tables, channels, "mm_token_type_ids", grids=grids, vllm="media", sglang=sglang))
 
-    def frame_count(self, default_rate: float | None) -> Callable[[int, float], float] | None:
-        """How many frames to sample from a video, or None for all of them."""
+    def frame_count(self, obeys_file: bool) -> Callable[[int, float], float] | None:
+        """How many frames to sample from a video, or None for all. Only with `obeys_file` can a checkpoint say all."""
         settings = self.processor
-        if "num_frames" in settings and "fps" not in settings.options:
+        given = [key for key in ("fps", "num_frames") if key in settings.options]
+        if len(given) > 1:
+            raise settings.refusal("num_frames", "give either video_fps or video_num_frames")
+        if "do_sample_frames" in settings.options:
+            if not settings.get("do_sample_frames", True):
+                if given:
+                    raise settings.refusal(given[0], "it has no effect with video_do_sample_frames=False")
+                return None
+        elif obeys_file and not given and "num_frames" not in settings and not settings.get("do_sample_frames", True):
+            return None
+        if "num_frames" in settings and given != ["fps"]:
             wanted = settings.positive("num_frames", 1)
             return lambda frames, duration: min(wanted, frames)
-        if "num_frames" in settings.options:
-            raise settings.refusal("num_frames", "give either video_fps or video_num_frames")
-        if "fps" not in settings.options and not settings.get("do_sample_frames", default_rate is not None):
-            return None
-        rate = settings.positive("fps", default_rate or 2.0)
+        rate = settings.positive("fps", 2.0)
         least, most = settings.positive("min_frames", 4), settings.positive("max_frames", 768)
         return lambda frames, duration: min(max(duration * rate, least), most, frames)

@@ -10,6 +10,7 @@ from mmproj.hir import ops
 from mmproj.hir.node import kernel_for
 from mmproj.hir.ops.neural import equal_runs
 from mmproj.runtime.cpu.onednn import even_blocks, product
+from mmproj.runtime.cpu.shapes import padded, rounded, runs_exactly
 
 SHORT_SEGMENT = {torch.float32: 256, torch.bfloat16: 416}
 """Below this, a product per head is too small to pay for its call."""
@@ -19,6 +20,8 @@ _HEAD_BYTES = 3 << 20
 """For the keys of the heads that are laid out at once."""
 _OFFSET = 68.0
 """Takes scores far below zero, while their exponentials stay well inside float32."""
+_NO_WEIGHT = -1e4
+"""The score of a key that is only padding."""
 
 
 @kernel_for(ops.attention, host=("segments",))
@@ -49,8 +52,8 @@ def _centred(k: Tensor) -> Tensor:
 
 
 def _attend_short(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-    if q.dtype == torch.float32:
-        out.copy_(F.scaled_dot_product_attention(q, k, v, scale=scale))
+    if q.dtype == torch.float32 or not runs_exactly(("batched", q.shape)):  # float32 does not go through oneDNN
+        out.copy_(F.scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=scale))
     else:
         scores = _scaled(q, scale) @ _centred(k).mT
         out.copy_(torch.softmax(scores, -1, out=scores) @ v)
@@ -62,17 +65,19 @@ def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     Some of a row's scores average zero, so its largest exponential is at least 1 and the sum cannot underflow.
     A head whose sum grows too large is redone.
     """
-    heads, length, _ = q.shape
+    heads, length, width = q.shape
     exact = q.dtype == torch.float32
     factor = scale * math.log2(math.e) if exact else scale
-    queries, keys, values = _scaled(q, factor), _centred(k), v.contiguous().mT
+    span = rounded(length, ("keys", width, q.dtype), 4 * length * width * heads)
+    queries, keys, values = _scaled(q, factor), padded(_centred(k), span, 1), padded(v, span, 1).contiguous().mT
     totals, sums = q.new_empty(q.shape), q.new_empty((heads, length))
-    offsets = q.new_full((length,), -_OFFSET)
+    offsets = q.new_full((span,), 0 if exact else -_OFFSET)
+    offsets[length:] = _NO_WEIGHT
     blocks = even_blocks(length, _SCORE_BYTES / (length * q.itemsize))
     for head in range(heads):
         for rows in blocks:
             if exact:
-                weights = product(queries[head, rows], keys[head]).exp2_()
+                weights = product(queries[head, rows], keys[head], offsets if span > length else None).exp2_()
             else:  # Far below zero a sigmoid is the exponential, and oneDNN applies it before the scores are rounded.
                 weights = product(queries[head, rows], keys[head], offsets, "sigmoid")
             torch.sum(weights, -1, out=sums[head, rows])

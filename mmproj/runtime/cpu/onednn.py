@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from mmproj.runtime.cpu.shapes import on_rounded_rows
+
 EPILOGUES = {
     None: ("none", ""),
     "clamp": ("hardtanh", ""),
@@ -57,25 +59,42 @@ def packed(weight: Tensor) -> Tensor:
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None, then: str | None = None, *numbers: float) -> Tensor:
     """`then` is applied to the sums before they are rounded. The weight need not be packed."""
     name, algorithm = EPILOGUES[then]
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, numbers, algorithm)
+
+    def run(x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, name, numbers, algorithm)
+
+    return on_rounded_rows(run, (weight.shape, then, numbers), 2 * weight.shape[0], x)
 
 
 def product_with(x: Tensor, weight: Tensor, bias: Tensor | None, how: str, other: Tensor) -> Tensor:
     """`how` is "add" or "mul"."""
-    return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, how)
+
+    def run(x: Tensor, other: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, how)
+
+    return on_rounded_rows(run, (weight.shape, how), 2 * weight.shape[0], x, other)
 
 
 def strided_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int, then: str | None) -> Tensor:
     """Channels last, going in and coming out."""
-    name, algorithm = EPILOGUES[then]
-    x, kernel = x.contiguous().permute(0, 3, 1, 2), kernel.permute(0, 3, 1, 2)
-    result = torch.ops.mkldnn._convolution_pointwise(
-        x, kernel, bias, [pad_steps, 1], [2, 2], [1, 1], 1, name, [], algorithm
-    )
-    return result.permute(0, 2, 3, 1)
+    (name, algorithm), kernel = EPILOGUES[then], kernel.permute(0, 3, 1, 2)
+
+    def run(x: Tensor) -> Tensor:
+        result = torch.ops.mkldnn._convolution_pointwise(
+            x.contiguous().permute(0, 3, 1, 2), kernel, bias, [pad_steps, 1], [2, 2], [1, 1], 1, name, [], algorithm
+        )
+        return result.permute(0, 2, 3, 1)
+
+    return on_rounded_rows(run, (kernel.shape, then), 4 * kernel.shape[0], x)
 
 
 def int8_product(x: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """`x` is unsigned, with its zero at 128: signed activations take a far slower path."""
     zeros = torch.zeros(1, dtype=torch.int64, device=x.device)
-    return torch.ops.onednn.qlinear_pointwise(x, 1.0, 128, weight, scales, zeros, None, 1.0, 0, dtype, "none", [], "")
+
+    def run(x: Tensor) -> Tensor:
+        return torch.ops.onednn.qlinear_pointwise(
+            x, 1.0, 128, weight, scales, zeros, None, 1.0, 0, dtype, "none", [], ""
+        )
+
+    return on_rounded_rows(run, weight.shape, 2 * len(scales), x)

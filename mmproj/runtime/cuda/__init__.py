@@ -10,8 +10,8 @@ from torch import Tensor, fx
 
 from mmproj.hir import Module, Phase
 from mmproj.hir.passes import align_hidden_widths, merge_projections
+from mmproj.runtime.buckets import Buckets
 from mmproj.runtime.cuda import resize
-from mmproj.runtime.cuda.buckets import Buckets
 from mmproj.runtime.cuda.fusion import fused
 from mmproj.runtime.cuda.kernels import choose_kernels
 from mmproj.runtime.cuda.replay import Recorder, Replayer

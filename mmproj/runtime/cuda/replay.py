@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmproj.hir import Node, Stage
-from mmproj.runtime.cuda.buckets import Buckets
+from mmproj.runtime.buckets import Buckets
 from mmproj.runtime.target import Run
 
 MOST_GRAPHS = 32

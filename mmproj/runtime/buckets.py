@@ -1,4 +1,4 @@
-"""Rounding a batch's packed axes up to a bounded set of lengths, so that a CUDA graph can be used again.
+"""Rounding a batch's packed axes up to a bounded set of lengths, so that what was compiled can be used again.
 
 The added rows come last, and no real row reads them: ops work row by row, or by a layout of the real items.
 """
