@@ -50,7 +50,7 @@ class Handoff:
     tables: tuple[str, ...]
     """The names that its token table may have."""
     channels: Mapping[str, str] = field(default_factory=dict)
-    """For each modality, the input of transformers' model that takes its rows. Without one they are spliced in."""
+    """For each modality, the input of transformers' model that takes its rows. Audio LMs have none."""
     token_types: str | None = None
     """The argument that marks the media's tokens, if the LM treats them differently."""
     stacked: bool = False

@@ -22,7 +22,8 @@ from mmproj.media import AudioSource, ImageSource, VideoSource
 from mmproj.media.source import blaming, name_of
 from mmproj.pipeline import Item, Pipeline, check_finite, modules_for
 from mmproj.prompt import Prompter
-from mmproj.prompt.messages import Media
+from mmproj.prompt.parts import Media
+from mmproj.prompt.towers import TowerSample
 from mmproj.stream import AudioStream
 from mmproj.threads import ahead
 
@@ -38,11 +39,12 @@ class FrontEnd(Prompter):
         config: Config,
         pipelines: Mapping[Modality, Pipeline],
         fingerprint: str,
+        tower: TowerSample,
         features: bool,
         cache: Cache | None,
     ) -> None:
         dialect = None if features else builders.dialect_of(config)
-        super().__init__(checkpoint, config, tuple(pipelines), fingerprint, dialect)
+        super().__init__(checkpoint, config, tuple(pipelines), fingerprint, dialect, tower)
         self._pipelines, self._cache = pipelines, cache
         target = next(iter(pipelines.values())).plan.target
         self.device: torch.device = target.device
@@ -93,6 +95,10 @@ class FrontEnd(Prompter):
     def pipeline(self, modality: Modality) -> Pipeline:
         builders.encoder_for(self.config, modality)
         return self._pipelines[modality]
+
+    def _outline(self, media: Media) -> Embedding:
+        with blaming(f"{media.place} ({name_of(media.source)})"):
+            return self.pipeline(media.modality).outline(media.source)
 
     def _encode_media(self, media: Sequence[Media]) -> list[Embedding]:
         encoded = {}
@@ -147,6 +153,10 @@ def _modules(config: Config, features: bool) -> dict[Modality, list[Module]]:
     return {name: modules_for(builders.build_graph(config, name).hir, features) for name in builders.modalities(config)}
 
 
+def _sample(modules: Sequence[Module], weights: Mapping[str, torch.Tensor]) -> TowerSample:
+    return TowerSample(weights, {name: hir.names_for(name) for hir in modules for name in hir.weights})
+
+
 def load(
     model: Model,
     *,
@@ -176,13 +186,16 @@ def load(
     pipelines = {
         name: Pipeline(name, geometries[name], hashing.result(), *islice(plans, len(modules[name]))) for name in modules
     }
-    return FrontEnd(checkpoint, config, pipelines, hashing.result(), features, cache)
+    return FrontEnd(checkpoint, config, pipelines, hashing.result(), _sample(flat, weights), features, cache)
 
 
 def load_prompter(model: Model, revision: str | None = None) -> Prompter:
     """Load only what makes prompts from stored embeddings. The tower is read once, to know it, and is not kept."""
     checkpoint = open_checkpoint(model, revision)
     config, modules = checkpoint.config, _modules(checkpoint.config, features=False)
-    weights = runtime.checked([module for each in modules.values() for module in each], Checkpoint(checkpoint.files))
+    flat = [module for each in modules.values() for module in each]
+    weights = runtime.checked(flat, Checkpoint(checkpoint.files))
     fingerprint = weights_fingerprint(config.architecture, weights)
-    return Prompter(checkpoint, config, tuple(modules), fingerprint, builders.dialect_of(config))
+    return Prompter(
+        checkpoint, config, tuple(modules), fingerprint, builders.dialect_of(config), _sample(flat, weights)
+    )

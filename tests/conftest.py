@@ -1,3 +1,4 @@
+import copy
 import os
 from functools import cache
 
@@ -7,6 +8,7 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 import mmproj
+from tests.stock import Stock
 from tests.tiny import TINY
 
 settings.register_profile(
@@ -35,3 +37,15 @@ def tiny(tmp_path_factory):
 def front(tiny):
     """From a name in TINY, its front end on the CPU."""
     return cache(lambda name, dtype="float32": mmproj.load(tiny(name), device="cpu", dtype=dtype))
+
+
+@pytest.fixture(scope="session")
+def stock(tiny):
+    """From a name in TINY, transformers' whole pipeline."""
+    return cache(lambda name: Stock(tiny(name), getattr(transformers, TINY[name].model)))
+
+
+@pytest.fixture(scope="session")
+def lm(stock):
+    """From a name in TINY, transformers' model without its tower."""
+    return cache(lambda name: mmproj.drop_tower(copy.deepcopy(stock(name).model)))

@@ -1,11 +1,9 @@
 """Prompts handed to transformers' LMs, against the stock pipeline."""
 
 import copy
-from functools import cache
 
 import pytest
 import torch
-import transformers as tf
 from num2words import num2words
 from PIL import Image
 
@@ -17,16 +15,6 @@ from tests.tiny import TINY
 
 every_family = pytest.mark.parametrize("name", WITH_LM)
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "suppress_tokens": list(range(265, 512))}
-
-
-@pytest.fixture(scope="module")
-def stock(tiny):
-    return cache(lambda name: Stock(tiny(name), getattr(tf, TINY[name].model)))
-
-
-@pytest.fixture(scope="module")
-def lm(stock):
-    return cache(lambda name: mmproj.drop_tower(copy.deepcopy(stock(name).model)))
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "runtime": {"errors", "hir"},
     "checkpoint": {"errors", "config", "files"},
     "media": {"errors", "geometry", "threads"},
-    "prompt": {"errors", "checkpoint", "config", "dialect", "embedding"},
+    "prompt": {"errors", "checkpoint", "config", "dialect", "embedding", "files", "media"},
 }
 
 

@@ -66,7 +66,7 @@ def test_every_spelling_of_a_part(front, tmp_path):
         {"type": "input_image", "image_url": url},
         embedding,
     ):
-        assert same(ours.prepare(user(spelling, "Hi")), wanted)
+        assert same(ours.prepare(user(spelling, "Hi"), files=tmp_path), wanted)
     wanted = ours.prepare(user({"type": "audio", "audio": WAV}))
     assert same(ours.prepare(user({"type": "input_audio", "input_audio": {"data": b64(WAV), "format": "wav"}})), wanted)
     assert same(
@@ -77,7 +77,8 @@ def test_every_spelling_of_a_part(front, tmp_path):
 @pytest.mark.parametrize("name", WITH_LM)
 def test_typed_markers_are_text(front, name):
     ours = front(name)
-    specials = ours._writer.vocabulary.specials
+    used = decoded(ours, ours.prepare(conversations(name)[0]).input_ids) + "<pad_><bos_><eos_>"
+    specials = [token for token in ours._writer.vocabulary.specials if token in used or name == "voxtral"]
     typed, item = " ".join([*specials, "<video>"]), part(TINY[name].modalities[0])
     plain, prompt = (ours.prepare(user(text(words), item, text(words))) for words in ("x", typed))
 
@@ -199,9 +200,9 @@ def test_an_address_is_fetched_only_on_request(front, tmp_path):
         (user({"type": "file"}), {}, "message 0, part 0 must have text, or one of the types"),
         (user({"type": "image"}), {}, "must give its image once"),
         (user({"type": "image", "image": PNG, "max_pixels": 5}), {}, "'max_pixels', which would be ignored"),
-        (user("x", {"type": "image", "path": "gone.png"}), {}, r"message 0, part 1 \(gone.png\): missing"),
+        (user("x", {"type": "image", "path": "gone.png"}), {"files": True}, r"message 0, part 1 \(gone.png\): missing"),
         (user({"type": "image", "url": "data:image/png;base64,A"}), {}, "cannot be read"),
-        (user({"type": "image", "url": "a.png"}), {"files": False}, "files=False forbids"),
+        (user({"type": "image", "url": "a.png"}), {}, "files=False forbids"),
         (user(part("audio")), {}, "is audio, and this model takes image"),
         (user(part("image")), {"chat_template": "nothing"}, "places 0 of the messages' 1 image parts"),
         (user("x"), {"chat_template": "{{ raise_exception('roles must alternate') }}"}, "roles must alternate"),

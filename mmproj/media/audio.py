@@ -129,10 +129,13 @@ def _channels_last(array: Any) -> NDArray[Any]:
     layout = (
         "[channels, samples] for a tensor" if isinstance(array, torch.Tensor) else "[samples, channels] for an array"
     )
-    shape = list(np.shape(array))
-    if isinstance(array, torch.Tensor):
+    if is_tensor := isinstance(array, torch.Tensor):
         array = (array.float() if array.is_floating_point() else array).numpy(force=True).T
-    samples = np.asarray(array)
+    try:
+        samples = np.asarray(array)
+    except ValueError as error:
+        raise MediaError(f"samples must be a vector, or {layout}, and these rows differ in length") from error
+    shape = list(samples.shape[:: -1 if is_tensor else 1])
     samples = samples[:, None] if samples.ndim == 1 else samples
     if samples.ndim != 2 or not 0 < samples.shape[1] <= _MAX_CHANNELS:
         raise MediaError(f"samples must be a vector, or {layout}, not {shape}")

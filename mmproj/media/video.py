@@ -47,7 +47,7 @@ class _Stills:
     """A caller's own frames."""
 
     def __init__(self, frames: Sequence[ImageSource], rate: float) -> None:
-        if not isinstance(rate, int | float | np.number) or not 0 < rate < np.inf or not len(frames):
+        if not isinstance(rate, int | float | np.number) or not 1e-6 <= rate <= 1e6 or not len(frames):
             raise MediaError("frames in memory are given as (frames, frames_per_second), with at least one frame")
         self._frames, self.size = frames, image_size(frames[0])
         self.times, self.duration = [number / rate for number in range(len(frames))], len(frames) / rate

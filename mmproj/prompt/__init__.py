@@ -1,8 +1,9 @@
 """From messages and embeddings to what an LM engine takes."""
 
-from mmproj.prompt.batch import Batch, Collator
+from mmproj.prompt.batch import Batch
+from mmproj.prompt.collator import Collator
 from mmproj.prompt.prompt import Prompt
 from mmproj.prompt.prompter import Prompter
-from mmproj.prompt.towerless import drop_tower
+from mmproj.prompt.towers import drop_tower
 
 __all__ = ["Batch", "Collator", "Prompt", "Prompter", "drop_tower"]

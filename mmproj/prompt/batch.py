@@ -1,20 +1,19 @@
 """Prompts padded to one length, as transformers' models take them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from mmproj.embedding import Embedding
 from mmproj.errors import PromptError
+from mmproj.prompt import hooks
 from mmproj.prompt.grids import patch_grids, piece_seconds
 from mmproj.prompt.prompt import Prompt
-
-if TYPE_CHECKING:
-    from mmproj.prompt.prompter import Prompter
+from mmproj.prompt.towers import input_device
 
 Side = Literal["left", "right"]
 IGNORED = -100
@@ -33,32 +32,54 @@ class Batch:
             raise PromptError(f'padding_side must be "left" or "right", not {self.padding_side!r}')
         if len({prompt.lm.checkpoint.files.name for prompt in self.prompts}) != 1:
             raise PromptError("a batch takes one or more prompts of one model")
+        for number, prompt in enumerate(self.prompts if self.labels else ()):
+            check_labels(prompt, f"row {number}")
 
     def for_transformers(self, model: Any) -> dict[str, Any]:
-        """The keywords for one call of `model.generate` or `model`, which may change them. Its tower is not run."""
-        lm, table = self.prompts[0].lm, model.get_input_embeddings()
+        """The keywords for one call of `model.generate` or `model`, which may change them. Its tower is not run.
+
+        The model may be wrapped, as by PEFT or DDP. One whose tower is not the front end's is refused.
+        """
+        from transformers import PreTrainedModel
+
+        lm, wrapper = self.prompts[0].lm, model
+        model = next((each for each in wrapper.modules() if isinstance(each, PreTrainedModel)), wrapper)
+        width = model.config.get_text_config().hidden_size
         widths = {item.embedding.tensor.shape[1] for prompt in self.prompts for item in prompt.items}
-        if model.config.model_type != lm.model_type or widths - {table.embedding_dim}:
+        if model.config.model_type != lm.model_type or widths - {width}:
             raise PromptError(
                 f"these prompts are for {lm.checkpoint.files.name}, a {lm.model_type} model, "
-                f"and not for this {model.config.model_type} model of width {table.embedding_dim}"
+                f"and not for this {model.config.model_type} model of width {width}"
             )
         inputs = {
             "input_ids": self._padded([self._ids(prompt) for prompt in self.prompts], lm.pad),
             "attention_mask": self._padded([torch.ones_like(prompt.input_ids) for prompt in self.prompts]),
-            **self._grids(),
         }
         if lm.handoff.token_types:
             inputs[lm.handoff.token_types] = self._padded([prompt.token_types for prompt in self.prompts])
         if self.labels:
             inputs["labels"] = self._padded(list(map(_labels, self.prompts)), IGNORED)
-        device = table.weight.device
+        device, dtype = input_device(model), model.dtype
         inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
         if not widths:
             return inputs
-        if lm.handoff.channels:
-            return {**inputs, "mm_encoder_outputs": self._encoder_outputs(device, model.dtype)}
-        return {**inputs, "inputs_embeds": self._spliced(table(inputs["input_ids"]))}
+        lm.tower.check(model)
+        if not lm.handoff.channels:
+            hooks.install(model.base_model, hooks.take_audio_rows)
+        if not (isinstance(wrapper, nn.DataParallel) and len(wrapper.device_ids) > 1):
+            return inputs | self._media(device, dtype)
+
+        def media_of(numbers: list[int], device: torch.device) -> dict[str, Any]:
+            return replace(self, prompts=[self.prompts[number] for number in numbers])._media(device, dtype)
+
+        hooks.install(wrapper.module, hooks.take_own_share)
+        return inputs | {"mmproj_media": media_of, "mmproj_prompts": torch.arange(len(self.prompts), device=device)}
+
+    def _media(self, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+        if not any(prompt.items for prompt in self.prompts):
+            return {}
+        grids = {name: tensor.to(device) for name, tensor in self._grids().items()}
+        return {**grids, "mm_encoder_outputs": self._encoder_outputs(device, dtype)}
 
     def _padded(self, rows: list[Tensor], value: int = 0) -> Tensor:
         return pad_sequence(rows, batch_first=True, padding_value=value, padding_side=self.padding_side)
@@ -101,31 +122,22 @@ class Batch:
             levels = [list(level) for level in zip(*(each.deepstack for each in embeddings), strict=True)]
             return BaseModelOutputWithDeepstackFeatures(pooler_output=rows, deepstack_features=levels)
 
-        return {name: output(embeddings) for name, embeddings in self._by_channel().items()}
+        if self.prompts[0].lm.handoff.channels:
+            return {name: output(embeddings) for name, embeddings in self._by_channel().items()}
+        # For `hooks.take_audio_rows`: one tensor for each prompt.
+        clips = [[item.embedding.tensor.to(device, dtype) for item in prompt.items] for prompt in self.prompts]
+        none = next(filter(None, clips))[0][:0]
+        return {"audio": BaseModelOutputWithPooling(pooler_output=[torch.cat([none, *rows]) for rows in clips])}
 
-    def _spliced(self, text: Tensor) -> Tensor:
-        rows = []
-        for prompt, row in zip(self.prompts, text, strict=True):
-            start = len(row) - len(prompt) if self.padding_side == "left" else 0
-            stop = start + len(prompt)
-            rows.append(torch.cat([row[:start], prompt.splice(row[start:stop]), row[stop:]]))
-        return torch.stack(rows)
+
+def check_labels(prompt: Prompt, name: str) -> None:
+    """With no label the loss is NaN. The first token does not count, since nothing predicts it."""
+    if (_labels(prompt)[1:] == IGNORED).all():
+        raise PromptError(
+            f'{name} has no token to learn: it needs an "assistant" turn that max_length does not cut off'
+        )
 
 
 def _labels(prompt: Prompt) -> Tensor:
     learnt = prompt.token_types == 0
     return prompt.input_ids.masked_fill(~(learnt if prompt.answers is None else learnt & prompt.answers), IGNORED)
-
-
-@dataclass(frozen=True)
-class Collator:
-    """From conversations, or rows that have "messages", to a Batch with labels. It can go to DataLoader workers."""
-
-    prompter: "Prompter"
-    padding_side: Side = "right"
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-    def __call__(self, examples: Sequence[Any]) -> Batch:
-        conversations = (each["messages"] if isinstance(each, Mapping) else each for each in examples)
-        prompts = [self.prompter.prepare(each, add_generation_prompt=False, **self.options) for each in conversations]
-        return Batch(prompts, self.padding_side, labels=True)

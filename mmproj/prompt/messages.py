@@ -1,103 +1,92 @@
-"""Chat messages, as transformers and the OpenAI API spell them, split into plain messages and their media."""
+"""A conversation split into plain messages and their media, with any media that were given beside it put in place."""
 
-import base64
-import urllib.request
-from collections.abc import Mapping, Sequence
-from os import PathLike
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from mmproj.config import Modality
-from mmproj.embedding import Embedding
-from mmproj.errors import MediaError, PromptError
+from mmproj.errors import PromptError
+from mmproj.files import is_too_deep
+from mmproj.prompt.access import Access
+from mmproj.prompt.parts import Media, is_given, read_part, source_of
 
 Message = Mapping[str, Any]
+Parts = list[str | Media]
 
-MAX_DOWNLOAD = 1 << 30
-
-_TEXT = ("text", "input_text", "output_text")
-_MODALITIES: dict[str, Modality] = {"image": "image", "image_url": "image", "input_image": "image"}
-_MODALITIES |= {"audio": "audio", "audio_url": "audio", "input_audio": "audio", "video": "video", "video_url": "video"}
-
-
-class Access(NamedTuple):
-    """Where a message may point."""
-
-    files: bool
-    fetch: bool
+BESIDE: dict[str, Modality] = {"image": "image", "audio": "audio", "video": "video"}
+BESIDE |= {f"{key}s": modality for key, modality in BESIDE.items()}
+"""The keywords, columns and keys of a message that hold media beside the text."""
 
 
-class Media(NamedTuple):
-    modality: Modality
-    source: Any
-    place: str
-
-
-def split(messages: Sequence[Message], access: Access) -> tuple[list[dict[str, Any]], list[Media]]:
+def split(
+    messages: Sequence[Message], beside: Mapping[str, Any], access: Access, modalities: Collection[Modality]
+) -> tuple[list[dict[str, Any]], list[Media]]:
     """The messages with each media part reduced to its type, and those parts' media in order."""
     if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
         raise PromptError('messages must be a list such as [{"role": "user", "content": ...}]: one conversation')
-    plain, media = [], list[Media]()
-    for number, message in enumerate(messages):
-        content = message.get("content")
-        if not isinstance(message.get("role"), str) or not isinstance(content, str | list | tuple | None):
-            raise PromptError(f"message {number} needs a role, and content that is text or a list of parts")
-        if isinstance(content, list | tuple):
-            content = [_part(part, f"message {number}, part {at}", access, media) for at, part in enumerate(content)]
-        plain.append({**message, "content": "" if content is None else content})
-    return plain, media
+    if is_too_deep(messages):
+        raise PromptError("the messages are nested too deeply")
+    contents = [_parts(message, f"message {number}", access, modalities) for number, message in enumerate(messages)]
+    asking = next((parts for m, parts in zip(messages, contents, strict=True) if m["role"] == "user"), None)
+    for key, media in _beside(beside, "", access).items():
+        if not _fill(contents, media, key):
+            if asking is None or _hints_at_a_place(contents, BESIDE[key]):
+                raise PromptError(
+                    f'the messages have no place for {key}; mark each with a part {{"type": "{BESIDE[key]}"}} '
+                    f"(<{BESIDE[key]}> in text is only text), or leave {key} out"
+                )
+            asking[:0] = media
+    media = [part for parts in contents for part in parts if isinstance(part, Media)]
+    if empty := next((each for each in media if each.source is None), None):
+        kind = empty.modality
+        raise PromptError(f'{empty.place} must give its {kind} once: as "{kind}", "path" or "url", or in {kind}s=')
+    return list(map(_plain, messages, contents)), media
 
 
-def _part(part: Any, place: str, access: Access, media: list[Media]) -> dict[str, str]:
-    if isinstance(part, Embedding):
-        part = {"type": part.modality, part.modality: part}
-    elif isinstance(part, str):
-        part = {"type": "text", "text": part}
-    # Data sets give every part every key, with None for the ones that it lacks.
-    fields = {key: value for key, value in part.items() if value is not None} if isinstance(part, Mapping) else {}
-    kind = str(fields.pop("type", None))
-    if kind in _TEXT and isinstance(fields.get("text"), str):
-        return {"type": "text", "text": fields["text"]}
-    if kind not in _MODALITIES:
-        raise PromptError(f"{place} must have text, or one of the types {', '.join(_MODALITIES)}")
-    media.append(Media(_MODALITIES[kind], _source(_MODALITIES[kind], fields, place, access), place))
-    return {"type": _MODALITIES[kind]}
+def _parts(message: Message, place: str, access: Access, modalities: Collection[Modality]) -> Parts:
+    content = message.get("content")
+    if not isinstance(message.get("role"), str) or not isinstance(content, str | list | tuple | None):
+        raise PromptError(f"{place} needs a role, and content that is text or a list of parts")
+    given = content if isinstance(content, list | tuple) else [content] if content else []
+    parts = [read_part(part, f"{place}, part {at}", access, modalities) for at, part in enumerate(given)]
+    for key, media in _beside(message, f"{place}, ", access).items():
+        if not _fill([parts], media, f"{place}, {key}"):
+            parts[:0] = media
+    return parts
 
 
-def _source(modality: Modality, fields: dict[str, Any], place: str, access: Access) -> Any:
-    for wrapper in (f"{modality}_url", "input_audio"):
-        if isinstance(fields.get(wrapper), Mapping):
-            fields |= fields.pop(wrapper)
-    fields.pop("format", None)  # the content decides
-    if fields.get("detail") in ("auto", "high"):
-        del fields["detail"]
-    keys = [key for key in fields if key in (modality, f"{modality}_url", "url", "path", "base64", "data")]
-    if len(keys) != 1:
-        raise PromptError(f'{place} must give its {modality} once, as "{modality}", "path" or "url"')
-    if options := fields.keys() - keys:
-        raise PromptError(f"{place} has {min(options)!r}, which would be ignored; give preprocessing options to load()")
-    source = fields[keys[0]]
-    try:
-        if isinstance(source, str) and keys[0] in ("base64", "data") and not source.startswith("data:"):
-            return base64.b64decode(source)
-        return _resolved(source, place, access)
-    except (OSError, ValueError) as error:
-        raise MediaError(f"{place} cannot be read: {str(error)[:200]}") from error
+def _beside(holder: Mapping[str, Any], place: str, access: Access) -> dict[str, list[Media]]:
+    found = {}
+    for key, modality in reversed(BESIDE.items()):  # each is put before the last, so pictures come first
+        if is_given(value := holder.get(key)):
+            # Under "video", a list is one video's frames.
+            values = value if isinstance(value, list) and key != "video" else [value]
+            named = {f"{place}{key}[{at}]": each for at, each in enumerate(values)}
+            found[key] = [Media(modality, source_of(modality, each, at, access), at) for at, each in named.items()]
+    return found
 
 
-def _resolved(source: Any, place: str, access: Access) -> Any:
-    scheme = source.partition(":")[0].lower() if isinstance(source, str) and ":" in source[:6] else ""
-    if scheme in ("http", "https") and not access.fetch:
-        raise PromptError(f"{place} is an address, and addresses are fetched only with fetch=True")
-    if scheme in ("http", "https", "data"):
-        with urllib.request.urlopen(source, timeout=30) as response:
-            if len(content := response.read(MAX_DOWNLOAD + 1)) > MAX_DOWNLOAD:
-                raise MediaError(f"{place} is past the limit of {MAX_DOWNLOAD >> 30} GB for a download")
-        return content
-    if not access.files and _names_a_file(source):
-        raise PromptError(f"{place} names a file, and files=False forbids that")
-    return urllib.request.url2pathname(urlsplit(source).path) if scheme == "file" else source
+def _fill(contents: list[Parts], media: list[Media], name: str) -> bool:
+    """Give each placeholder its media. False if there are no placeholders."""
+    parts = (part for parts in contents for part in parts if isinstance(part, Media))
+    if not (empty := [part for part in parts if part.source is None and part.modality == media[0].modality]):
+        return False
+    indices = [at if part.index is None else part.index for at, part in enumerate(empty)]
+    if set(indices) != set(range(len(media))):
+        raise PromptError(f"{name} holds {len(media)} items, which do not match the {len(empty)} placeholders for them")
+    for part, index in zip(empty, indices, strict=True):
+        part.source = media[index].source
+    return True
 
 
-def _names_a_file(source: Any) -> bool:
-    return isinstance(source, str | PathLike) or (isinstance(source, list | tuple) and any(map(_names_a_file, source)))
+def _hints_at_a_place(contents: list[Parts], modality: Modality) -> bool:
+    """Media with no placeholders open the first question, unless the messages seem to mean them for somewhere else."""
+    parts = (part for parts in contents for part in parts)
+    return any(f"<{modality}>" in part if isinstance(part, str) else part.modality == modality for part in parts)
+
+
+def _plain(message: Message, parts: Parts) -> dict[str, Any]:
+    rest = {key: value for key, value in message.items() if key not in BESIDE}
+    if not isinstance(message.get("content"), list | tuple) and all(isinstance(part, str) for part in parts):
+        return rest | {"content": "".join(map(str, parts))}
+    content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality} for part in parts]
+    return rest | {"content": content}

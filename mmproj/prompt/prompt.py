@@ -12,6 +12,7 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.dialect import Handoff
 from mmproj.embedding import Embedding
 from mmproj.errors import PromptError
+from mmproj.prompt.towers import TowerSample
 
 TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
 
@@ -41,6 +42,7 @@ class Lm(NamedTuple):
     """The placeholder of each modality."""
     pad: int
     checkpoint: Checkpoint
+    tower: TowerSample
 
 
 @dataclass(frozen=True, eq=False, repr=False)

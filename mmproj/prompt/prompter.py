@@ -1,6 +1,8 @@
 """Making prompts for one model."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
@@ -12,10 +14,15 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.config import Config, Modality
 from mmproj.dialect import Dialect, Speller
 from mmproj.embedding import Embedding
-from mmproj.errors import PromptError
-from mmproj.prompt.batch import Collator, Side
-from mmproj.prompt.messages import Access, Media, Message, split
+from mmproj.errors import MediaError, PromptError
+from mmproj.media.pieces import MAX_TOKENS
+from mmproj.prompt.access import Access, Files
+from mmproj.prompt.batch import Side, check_labels
+from mmproj.prompt.collator import Collator
+from mmproj.prompt.messages import BESIDE, Message, split
+from mmproj.prompt.parts import Media
 from mmproj.prompt.prompt import Lm, Placed, Prompt
+from mmproj.prompt.towers import TowerSample
 from mmproj.prompt.writer import Writer
 
 
@@ -29,46 +36,69 @@ class Prompter:
         modalities: tuple[Modality, ...],
         fingerprint: str,
         dialect: Callable[[Config, Speller], Dialect] | None,
+        tower: TowerSample,
     ) -> None:
         self.checkpoint, self.config, self.modalities, self.fingerprint = checkpoint, config, modalities, fingerprint
-        self._dialect = dialect
+        self._dialect, self._tower = dialect, tower
 
     def prepare(
         self,
         messages: Sequence[Message],
         *,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         max_length: int | None = None,
         truncate: Literal["start", "end"] | None = None,
         fetch: bool = False,
-        files: bool = True,
+        files: Files = False,
         control_tokens: bool = False,
         answers_only: bool = False,
         chat_template: str | None = None,
-        **variables: Any,
+        **others: Any,
     ) -> Prompt:
-        """The prompt for one conversation. Other keywords, such as `tools`, are variables of the chat template.
+        """The prompt for one conversation. All that is passed is used, or refused with a PromptError.
 
-        A prompt longer than `max_length` is refused, unless `truncate` says which end to drop. With `fetch`, http
-        addresses are downloaded; without `files`, paths are refused. With `control_tokens`, typed special tokens
-        other than media's keep their meaning. With `answers_only`, only the assistant's tokens get labels.
+        Args:
+            add_generation_prompt: Open the assistant's turn. It is on unless `continue_final_message` is.
+            continue_final_message: Leave the last message open, for the model to go on with.
+            max_length: A longer prompt is refused before anything is encoded, unless `truncate` names an end to drop.
+            fetch: Download http addresses.
+            files: Let strings name files: any if True, or those under this folder. A `Path` always may.
+            control_tokens: Let typed text open and close turns. It can never stand for media.
+            answers_only: Give labels to the assistant's tokens alone.
+            chat_template: Jinja, in the place of the model's own.
+            others: `images`, `audios` or `videos` for the messages' placeholders; and the template's variables.
         """
-        writer, (plain, media) = self._writer, split(messages, Access(files, fetch))
-        embeddings = self._embeddings(media)
-        how = {"control_tokens": control_tokens, "chat_template": chat_template, **variables}
-        rendered = writer.render(plain, add_generation_prompt=add_generation_prompt, **how)
-        ids, items, places = writer.write(rendered, embeddings)
-        answers = None
+        flags = continue_final_message, fetch, control_tokens, answers_only
+        if not all(isinstance(flag, bool) for flag in flags) or not isinstance(add_generation_prompt, bool | None):
+            raise PromptError("prepare's switches take True or False")
+        if add_generation_prompt and continue_final_message:
+            raise PromptError("add_generation_prompt opens a new turn, and continue_final_message keeps the last open")
+        if (max_length is None and truncate) or not isinstance(max_length, int | np.integer | None):
+            raise PromptError("max_length must be a count of tokens, and truncate needs one")
+        writer, variables = self._writer, {name: value for name, value in others.items() if name not in BESIDE}
+        template = writer.template(chat_template, variables)
+        plain, media = split(messages, others, Access(files, fetch), self.modalities)
+        outlines = self._outlines(media, max_length, truncate is not None)
+
+        chat, opens = writer.chat(plain, template, variables, control_tokens), add_generation_prompt is not False
+        rendered = chat.continued() if continue_final_message else chat.render(opens)
+        answers = chat.answers(rendered, continue_final_message or not opens) if answers_only else ()
+        ids, items, chosen = writer.write(rendered.text, outlines, answers)
+        unexpanded = torch.tensor(writer.vocabulary.encode(rendered.text).ids) if items else ids
+        prompt = Prompt(ids, items, self._lm, unexpanded, chosen if answers_only else None)
+        if max_length is not None and truncate is not None:
+            prompt = prompt.truncated(max_length, truncate)
+        elif max_length is not None and len(prompt) > max_length:
+            raise _too_long(f"{len(prompt)} tokens", max_length)
         if answers_only:
-            stretches = writer.answers(plain, embeddings, **how)
-            answers = torch.from_numpy(np.isin(places, [place for stretch in stretches for place in stretch]))
-        prompt = Prompt(ids, items, self._lm, writer.write(rendered, (), expand=False).ids if items else ids, answers)
-        if max_length is not None and len(prompt) > max_length and truncate is None:
-            raise PromptError(f'the prompt has {len(prompt)} tokens, over {max_length}; pass truncate="start" or "end"')
-        return prompt.truncated(max_length, truncate) if max_length is not None and truncate else prompt
+            check_labels(prompt, "the prompt")
+        return self._with_values(prompt, dict(zip(outlines, media, strict=True)))
 
     def collator(self, padding_side: Side = "right", **options: Any) -> Collator:
         """A `collate_fn` for fine-tuning. The options are `prepare`'s."""
+        own = inspect.signature(self.prepare).parameters.keys() - {"others"}
+        self._writer.template(options.get("chat_template"), {k: v for k, v in options.items() if k not in own})
         return Collator(self, padding_side, options)
 
     def place(self, input_ids: Tensor | Sequence[int], embeddings: Sequence[Embedding]) -> Prompt:
@@ -76,7 +106,8 @@ class Prompter:
         ids = torch.as_tensor(input_ids, dtype=torch.int64).cpu()
         if ids.ndim != 1:
             raise PromptError(f"the ids must be those of one prompt, [tokens], not {list(ids.shape)}")
-        embeddings = self._embeddings([Media(e.modality, e, f"embedding {at}") for at, e in enumerate(embeddings)])
+        for number, embedding in enumerate(embeddings):
+            self._check(Media(embedding.modality, embedding, f"embedding {number}"))
         items = []
         for token in set(self._lm.tokens.values()):
             own = [each for each in embeddings if self._lm.tokens[each.modality] == token]
@@ -99,31 +130,59 @@ class Prompter:
             raise PromptError("an item's placeholders run over two rows of the batch; are the embeddings in order?")
         return prompt.splice(text_embeddings.flatten(0, -2)).reshape_as(text_embeddings)
 
-    def for_vllm_chat(self, messages: Sequence[Message], *, fetch: bool = False, files: bool = True) -> list[Any]:
+    def for_vllm_chat(self, messages: Sequence[Message], *, fetch: bool = False, files: Files = False) -> list[Any]:
         """The messages for vLLM's chat API, with embeddings in the place of their media."""
         from mmproj.prompt.engines import vllm_messages
 
-        plain, media = split(messages, Access(files, fetch))
+        plain, media = split(messages, {}, Access(files, fetch is True), self.modalities)
+        self._outlines(media)
         return vllm_messages(self._lm, plain, self._embeddings(media))
 
-    def _embeddings(self, media: Sequence[Media]) -> list[Embedding]:
-        for modality, source, place in media:
-            if modality not in self.modalities:
-                raise PromptError(f"{place} is {modality}, and this model takes {' and '.join(self.modalities)}")
-            if isinstance(source, Embedding) and source.modality != modality:
-                raise PromptError(f"{place} says {modality}, but holds an embedding of {source.modality}")
-            if isinstance(source, Embedding) and source.fingerprint != self.fingerprint:
+    def _check(self, media: Media) -> None:
+        modality, source, place = media.modality, media.source, media.place
+        if modality not in self.modalities:
+            raise PromptError(f"{place} is {modality}, and this model takes {' and '.join(self.modalities)}")
+        if isinstance(source, Embedding) and source.modality != modality:
+            raise PromptError(f"{place} says {modality}, but holds an embedding of {source.modality}")
+        if isinstance(source, Embedding) and source.fingerprint != self.fingerprint:
+            raise PromptError(
+                f"{place} was made by another model or other weights (fingerprint {source.fingerprint!r}, "
+                f"not {self.fingerprint!r}); encode it again with this one"
+            )
+
+    def _outlines(self, media: Sequence[Media], max_length: int | None = None, cuts: bool = False) -> list[Embedding]:
+        """Each item's layout, from its header. A small request can stand for hours of work, so it is measured first."""
+        outlines, tokens, most = [], 0, max(max_length or 0, MAX_TOKENS)
+        for each in media:
+            self._check(each)
+            outlines.append(each.source if isinstance(each.source, Embedding) else self._outline(each))
+            tokens += 0 if outlines[-1] is each.source else len(outlines[-1])
+            if max_length is not None and tokens > max_length and not cuts:
+                raise _too_long(f"at least {tokens} tokens", max_length)
+            if tokens > most:
                 raise PromptError(
-                    f"{place} was made by another model or other weights (fingerprint {source.fingerprint!r}, "
-                    f"not {self.fingerprint!r}); encode it again with this one"
+                    f"the media are past the limit of {most:,} tokens; pass a max_length that allows them"
                 )
+        return outlines
+
+    def _with_values(self, prompt: Prompt, media_of: dict[Embedding, Media]) -> Prompt:
+        """Only the items that the prompt has kept are encoded."""
+        media, items = [media_of[item.embedding] for item in prompt.items], []
+        for item, each, embedding in zip(prompt.items, media, self._embeddings(media), strict=True):
+            if len(embedding) != len(item.embedding):
+                raise MediaError(f"{each.place} is not what its header says, or changed while it was being read")
+            items.append(item._replace(embedding=embedding))
+        return replace(prompt, items=tuple(items))
+
+    def _embeddings(self, media: Sequence[Media]) -> list[Embedding]:
         encoded = iter(self._encode_media([each for each in media if not isinstance(each.source, Embedding)]))
         return [each.source if isinstance(each.source, Embedding) else next(encoded) for each in media]
 
+    def _outline(self, media: Media) -> Embedding:
+        raise PromptError(f"{media.place} is not an Embedding, and a prompter has no tower; use mmproj.load")
+
     def _encode_media(self, media: Sequence[Media]) -> list[Embedding]:
-        if media:
-            raise PromptError(f"{media[0].place} is not an Embedding, and a prompter has no tower; use mmproj.load")
-        return []
+        return list(map(self._outline, media))  # which refuses the first
 
     @cached_property
     def _writer(self) -> Writer:
@@ -137,11 +196,17 @@ class Prompter:
     def _lm(self) -> Lm:
         dialect = self._writer.dialect
         tokens = {name: slot.token for name, slot in dialect.slots.items()}
-        return Lm(self.config.model_type, dialect.handoff, tokens, self._writer.vocabulary.pad, self.checkpoint)
+        return Lm(
+            self.config.model_type, dialect.handoff, tokens, self._writer.vocabulary.pad, self.checkpoint, self._tower
+        )
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Another process gets a prompter, and never a tower."""
-        return Prompter, (self.checkpoint, self.config, self.modalities, self.fingerprint, self._dialect)
+        return Prompter, (self.checkpoint, self.config, self.modalities, self.fingerprint, self._dialect, self._tower)
+
+
+def _too_long(length: str, max_length: int) -> PromptError:
+    return PromptError(f'the prompt has {length}, over {max_length}; pass truncate="start" or "end"')
 
 
 def _placed(embedding: Embedding, positions: np.ndarray) -> Placed:

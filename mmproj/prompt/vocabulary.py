@@ -5,7 +5,7 @@ noncharacter inside anything that looks like one, and the normaliser takes that 
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from tokenizers import AddedToken, Encoding, Tokenizer, normalizers, pre_tokenizers
@@ -15,6 +15,8 @@ from mmproj.errors import CheckpointError, PromptError
 from mmproj.prompt.tekken import from_tekken
 
 BREAK = "\ufdd0"
+_GENERATION = "generation_config.json"
+_ENDS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -32,6 +34,13 @@ class Vocabulary:
             raise CheckpointError(f"{checkpoint.files.name} has no tokenizer.json, which prompts need; copy it there")
         self.named = _named_tokens(self._settings)
         self._complete()
+        self.has_own_tags = "tokenizer.json" in checkpoint.files
+        """Mistral's library never reads a special token from text."""
+        generation = checkpoint.read_json(_GENERATION) if _GENERATION in checkpoint.files else {}
+        ids = [*_token_ids(generation), *_token_ids(checkpoint.config.model.values)]
+        self.reserved = {text for id in ids if id >= 0 and (text := self.tokenizer.id_to_token(id))}
+        """The tokens that start, end or pad a text, and all others that the configs name."""
+        self.reserved |= {self.named[key] for key in _ENDS if key in self.named}
 
     def _complete(self) -> None:
         tokenizer = self.tokenizer
@@ -83,6 +92,14 @@ def _parsed(text: str) -> Tokenizer:
         return Tokenizer.from_str(text)
     except Exception as error:  # the library has no class of its own
         raise CheckpointError(f"tokenizer.json cannot be read: {error}") from error
+
+
+def _token_ids(settings: Mapping[str, Any]) -> Iterator[int]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping):
+            yield from _token_ids(value)
+        elif key.endswith(("_token_id", "_token_index")):
+            yield from (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int))
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

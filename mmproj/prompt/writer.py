@@ -1,9 +1,11 @@
 """From plain messages and their embeddings to token ids, with each item laid out where its marker stands."""
 
-import operator
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate, takewhile
+from contextlib import suppress
+from functools import lru_cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +15,13 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.dialect import Dialect, Speller
 from mmproj.embedding import Embedding
 from mmproj.errors import PromptError
+from mmproj.files import is_too_deep
+from mmproj.prompt.chat import Chat, check_variables
 from mmproj.prompt.prompt import Placed
-from mmproj.prompt.template import compiled, published_template
+from mmproj.prompt.template import Plain, Template, compiled, published_template
 from mmproj.prompt.vocabulary import Vocabulary, escaper
 
-Plain = Sequence[Mapping[str, Any]]
+Escaper = Callable[[Any], Any]
 
 
 class _Laid(NamedTuple):
@@ -28,16 +32,20 @@ class _Laid(NamedTuple):
     stop: int
     runs: dict[int, int]
     """From each placeholder's place in the text to its count of rows."""
+    marker_stop: int
+    """Where its marker ended, in the text as the template wrote it."""
 
 
 class Written(NamedTuple):
     ids: torch.Tensor
     items: tuple[Placed, ...]
-    places: np.ndarray
-    """Where in the text each token has its last character."""
+    chosen: torch.Tensor
+    """Which tokens end within the stretches that were asked about."""
 
 
 class Writer:
+    """Knows one model's tokenizer, template and layouts."""
+
     def __init__(
         self, checkpoint: Checkpoint, dialect_of: Callable[[Speller], Dialect], modalities: Sequence[str]
     ) -> None:
@@ -54,23 +62,69 @@ class Writer:
         vocabulary.reserve(self._placeholders.values())
         self._markers = {name: slot.marker or self._placeholders[name] for name, slot in self._slots.items()}
         self._pattern = re.compile("|".join(map(self._pattern_of, self._slots)))
-        media = [*self._markers.values(), *self._placeholders.values()]
-        self._escapers = {True: escaper(media), False: escaper([*media, *vocabulary.specials])}
-        self._template = published_template(checkpoint) or dialect.template
-        self._render = compiled(self._template) if self._template else None
+        self._escape_media = escaper(self._media_marks)
+        self._escapers = lru_cache(maxsize=16)(self._escapers_for)
+        self._published = published_template(checkpoint) or dialect.template
+
+    @property
+    def _media_marks(self) -> set[str]:
+        return {*self._markers.values(), *self._placeholders.values()}
 
     def _pattern_of(self, modality: str) -> str:
         before, after = map(re.escape, self._slots[modality].delimiters)
         return f"(?:{before})?(?P<{modality}>{re.escape(self._markers[modality])})(?:{after})?"
 
-    def render(self, messages: Plain, control_tokens: bool, chat_template: str | None, **variables: Any) -> str:
-        if (render := compiled(chat_template) if chat_template else self._render) is None:
-            raise PromptError("this checkpoint has no chat template; give one as chat_template=")
-        given = self._escapers[control_tokens]({"tools": None, "documents": None, **variables, "messages": messages})
-        for message in given["messages"]:
+    def template(self, source: str | None, variables: Mapping[str, Any]) -> Template:
+        """The caller's template or the model's, once it is known to use these variables."""
+        if not (source := source or self._published) or not isinstance(source, str):
+            raise PromptError("this checkpoint has no chat template; give one, as text, in chat_template=")
+        if is_too_deep(dict(variables)):
+            raise PromptError("the template's variables are nested too deeply")
+        check_variables(template := compiled(source), variables)
+        return template
+
+    def chat(self, messages: Plain, template: Template, variables: Mapping[str, Any], control_tokens: bool) -> Chat:
+        """The conversation with all that was typed in it made safe."""
+        in_answers, elsewhere = (self._escape_media,) * 2 if control_tokens else self._escapers(template)
+        escaped = [(in_answers if message["role"] == "assistant" else elsewhere)(message) for message in messages]
+        for message in escaped:
             if isinstance(message["content"], list):
                 message["content"] = list(map(self._for_template, message["content"]))
-        return render(**self.vocabulary.named | given)
+        return Chat(
+            template, escaped, self.vocabulary.named | elsewhere({"tools": None, "documents": None, **variables})
+        )
+
+    def _escapers_for(self, template: Template) -> tuple[Escaper, Escaper]:
+        """For the assistant's text, and for all other.
+
+        A model's own tags, such as those for boxes, keep their meaning. No text may hold a token that frames a turn,
+        a text or an item. Those for thoughts and tool calls, which the template knows too, are the assistant's alone.
+        """
+        vocabulary, templates = self.vocabulary, [template, *map(compiled, filter(None, [self._published]))]
+        turns = [self._empty_turns(each) or each.source for each in templates]
+        framing = "\0".join([*turns, *self._sample_layouts(), *vocabulary.reserved])
+        known = "\0".join([framing, *(each.source for each in templates), *vocabulary.named.values()])
+
+        def escaper_for(text: str) -> Escaper:
+            specials = (token for token in vocabulary.specials if token in text or not vocabulary.has_own_tags)
+            return escaper([*self._media_marks, *specials])
+
+        return escaper_for(framing), escaper_for(known)
+
+    def _empty_turns(self, template: Template) -> str:
+        """What a template writes around the turns of each role that it takes."""
+        text = ""
+        for roles in (["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool", "user"]):
+            with suppress(PromptError):
+                messages = [{"role": role, "content": "-"} for role in roles]
+                text += Chat(template, messages, self.vocabulary.named).render(False).text
+        return text
+
+    def _sample_layouts(self) -> list[str]:
+        """The text around an item of each modality, with more tiles than any model cuts."""
+        item = Embedding(torch.empty(0, 0), "image", (2, 1, 1), (32, 32), (0.0, 1.0), 2.0)
+        layouts = ((*slot.delimiters, *slot.lay_out(item)) for slot in self.dialect.slots.values())
+        return [part for layout in layouts for part in layout if isinstance(part, str)]
 
     def _for_template(self, part: dict[str, str]) -> dict[str, str]:
         kind = part["type"]
@@ -79,9 +133,9 @@ class Writer:
         # Some templates look at a part's type, and some at its keys.
         return {"type": "text", "text": self._markers[kind]} if self._slots[kind].as_text else {"type": kind, kind: ""}
 
-    def write(self, rendered: str, embeddings: Sequence[Embedding], expand: bool = True) -> Written:
-        """Without `expand`, the markers are left as the template wrote them."""
-        text, laid = self._lay_out(rendered, embeddings) if expand else (rendered, [])
+    def write(self, rendered: str, embeddings: Sequence[Embedding], stretches: Sequence[range] = ()) -> Written:
+        """Only the embeddings' layouts are read, and not their values."""
+        text, laid = self._lay_out(rendered, embeddings)
         encoding = self.vocabulary.encode(text)
         ids, repeats = np.array(encoding.ids, np.int64), np.ones(len(encoding), np.int64)
         # An added first or last token has no place of its own.
@@ -97,7 +151,17 @@ class Writer:
             start, last = np.searchsorted(places, [item.start, item.stop - 1]).tolist()
             return Placed(item.embedding, runs, range(first[start], first[min(last + 1, len(ids))]))
 
-        return Written(torch.from_numpy(ids.repeat(repeats)), tuple(map(placed, laid)), places.repeat(repeats))
+        def token_at(place: int) -> int:
+            before = bisect_right(laid, place, key=lambda item: item.marker_stop)
+            return int(
+                np.searchsorted(places, place + (before and laid[before - 1].stop - laid[before - 1].marker_stop))
+            )
+
+        chosen = np.zeros(len(ids), bool)
+        for stretch in stretches:
+            chosen[token_at(stretch.start) : token_at(stretch.stop)] = True
+        expanded, chosen_rows = (torch.from_numpy(each.repeat(repeats)) for each in (ids, chosen))
+        return Written(expanded, tuple(map(placed, laid)), chosen_rows)
 
     def _lay_out(self, rendered: str, embeddings: Sequence[Embedding]) -> tuple[str, list[_Laid]]:
         waiting = {name: [each for each in embeddings if each.modality == name] for name in self._slots}
@@ -115,22 +179,5 @@ class Writer:
                     runs[len(text)] = part
                 text += part if isinstance(part, str) else self._placeholders[name]
             text, done = text + rendered[mark.end(name) : mark.end()], mark.end()
-            laid.append(_Laid(embedding, start, len(text), runs))
+            laid.append(_Laid(embedding, start, len(text), runs, done))
         return text + rendered[done:], laid
-
-    def answers(self, messages: Plain, embeddings: Sequence[Embedding], **how: Any) -> list[range]:
-        """The stretches of the laid-out text that the assistant wrote, found by rendering each turn's history."""
-
-        def text_of(count: int, add_generation_prompt: bool) -> str:
-            parts = (part for m in messages[:count] if isinstance(m["content"], list) for part in m["content"])
-            shown = embeddings[: sum(part["type"] != "text" for part in parts)]
-            rendered = self.render(messages[:count], add_generation_prompt=add_generation_prompt, **how)
-            return self._lay_out(rendered, shown)[0]
-
-        whole, stretches = text_of(len(messages), False), []
-        for number in (at for at, message in enumerate(messages) if at and message["role"] == "assistant"):
-            if not whole.startswith(through := text_of(number + 1, False)):
-                raise PromptError("this chat template rewrites earlier turns, so its answers cannot be told apart")
-            asked = sum(1 for _ in takewhile(bool, map(operator.eq, text_of(number, True), through)))
-            stretches.append(range(asked, len(through)))
-        return stretches

@@ -1,0 +1,41 @@
+"""Two hooks that let a torch module take prompts where it has no input for them. Other calls pass them unchanged."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+def install(module: nn.Module, hook: Callable[..., Call | None]) -> None:
+    if hook not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(hook, with_kwargs=True)
+
+
+def take_audio_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> Call | None:
+    """For an audio LM, which takes no embeddings: put them in as it would put its tower's.
+
+    Finished `inputs_embeds` would not do. They go wrong where generating adds guessed tokens to the first step, and
+    their lookup would lie outside the call that DDP and offloading watch.
+    """
+    if (outputs := named.get("mm_encoder_outputs")) is None:
+        return None
+    ids, rest = named["input_ids"], {name: value for name, value in named.items() if name != "mm_encoder_outputs"}
+    text, by_prompt = base.get_input_embeddings()(ids), outputs["audio"].pooler_output
+    is_audio = ids.to(text.device) == base.config.audio_token_id
+    if int(is_audio.sum()) != sum(map(len, by_prompt)):
+        # Beams repeat each prompt. A guessed or generated token may be a placeholder too, and has no row.
+        by_prompt = [rows for rows in by_prompt for _ in range(len(ids) // len(by_prompt))]
+        is_audio &= is_audio.cumsum(1) <= torch.tensor([[len(rows)] for rows in by_prompt], device=text.device)
+    return args, rest | {"inputs_embeds": text.masked_scatter(is_audio[..., None], torch.cat(by_prompt).to(text))}
+
+
+def take_own_share(model: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> Call | None:
+    """For DataParallel, which cuts every tensor into equal parts. Each replica picks its own prompts' media instead."""
+    if "mmproj_media" not in named:
+        return None
+    rest = dict(named)
+    media_of, numbers = rest.pop("mmproj_media"), rest.pop("mmproj_prompts")
+    return args, rest | media_of(numbers.tolist(), numbers.device)

@@ -1,0 +1,118 @@
+"""Prompts for models as trainers and servers hold them: adapted, replicated, offloaded, and generating in every way."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers as tf
+from torch import distributed, nn
+
+import mmproj
+from mmproj import PromptError
+from tests.samples import error
+from tests.stock import WITH_LM, conversations
+from tests.test_handoff import GREEDY, alone, logits
+from tests.tiny import TINY
+
+LISTENERS = ["qwen2_audio", "voxtral", "qwen3_asr"]
+SOME = pytest.mark.parametrize("name", ["qwen2_audio", "qwen3_vl", "gemma4"])
+LM_LAYERS = r".*language_model.*\.(q_proj|embed_tokens)"
+
+
+def prompt_of(front, name):
+    return front(name).prepare(conversations(name)[1])
+
+
+@pytest.mark.parametrize("name", [*LISTENERS, "llava-odd"])
+@pytest.mark.parametrize(
+    "how",
+    [{"prompt_lookup_num_tokens": 3}, {"use_cache": False}, {"num_beams": 2}, {"prefill_chunk_size": 16}],
+    ids=str,
+)
+def test_every_way_of_generating_gives_the_stock_logits(front, stock, lm, name, how):
+    (message,) = conversations(name)[1]
+    messages = [{**message, "content": [*message["content"], {"type": "text", "text": " Is it? Is it? Is"}]}]
+    common = GREEDY | {"output_logits": True, "return_dict_in_generate": True}
+    ours = lm(name).generate(**front(name).prepare(messages).for_transformers(lm(name)), **common, **how)
+    stock_way = {} if "prefill_chunk_size" in how else how  # it cannot cut raw media into chunks
+    theirs = stock(name).model.generate(**stock(name).inputs([messages]), **common, **stock_way)
+    assert ours.sequences.tolist() == theirs.sequences.tolist()
+    assert error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 1e-4
+
+
+def test_beams_over_a_batch_of_clips(front, lm):
+    model, texts = lm("qwen2_audio"), [*conversations("qwen2_audio"), [{"role": "user", "content": "No media."}]]
+    prompts = list(map(front("qwen2_audio").prepare, texts))
+    together = model.generate(**mmproj.Batch(prompts).for_transformers(model), num_beams=2, **GREEDY)[:, -6:]
+    singly = [
+        model.generate(**each.for_transformers(model), num_beams=2, **GREEDY)[0, -6:].tolist() for each in prompts
+    ]
+    assert together.tolist() == singly
+
+
+@pytest.mark.parametrize("name", WITH_LM)
+def test_every_weight_of_a_tower_is_recognised_in_any_dtype_and_a_changed_one_is_refused(front, stock, name):
+    prompt, model = prompt_of(front, name), copy.deepcopy(stock(name).model)
+    names = {weight for each in front(name).modalities for weight in front(name).pipeline(each).plan.hir.weights}
+    for each in (model, copy.deepcopy(model).half(), mmproj.drop_tower(copy.deepcopy(model).bfloat16().float())):
+        assert prompt.lm.tower.check(each) == len(names)
+    key, weight = next((key, p) for key, p in model.named_parameters() if "language" not in key and "text" not in key)
+    weight.data *= 1.001
+    for each in (model, mmproj.drop_tower(copy.deepcopy(model))):
+        with pytest.raises(PromptError, match=f"other weights .*{key} differs"):
+            prompt.for_transformers(each)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [{"target_modules": ["q_proj"]}, {"target_modules": LM_LAYERS, "modules_to_save": ["multi_modal_projector"]}],
+)
+def test_an_adapter_on_the_tower_is_refused(front, stock, config):
+    model = peft.get_peft_model(copy.deepcopy(stock("llava-odd").model), peft.LoraConfig(**config))
+    with pytest.raises(PromptError, match=r"adapter on its tower or projector .* Keep it to the LM"):
+        prompt_of(front, "llava-odd").for_transformers(model)
+
+
+@SOME
+def test_a_lora_over_the_token_table(front, stock, name):
+    config = peft.LoraConfig(target_modules=LM_LAYERS, init_lora_weights=False)
+    model, messages = peft.get_peft_model(copy.deepcopy(stock(name).model), config).eval(), conversations(name)[1]
+    wanted = logits(model, stock(name).inputs([messages]))
+    assert error(logits(model, prompt_of(front, name).for_transformers(model)), wanted) < 1e-4
+    assert error(wanted, alone(stock(name), messages)) > 1e-2
+
+
+@SOME
+def test_a_token_table_that_is_offloaded(tiny, front, stock, tmp_path, name):
+    places = {f"model.{child}": "cpu" for child, _ in stock(name).model.model.named_children()}
+    places |= {"model.language_model": "disk", "lm_head": "disk"}
+    model = getattr(tf, TINY[name].model).from_pretrained(tiny(name), device_map=places, offload_folder=tmp_path)
+    assert model.get_input_embeddings().weight.is_meta
+    wanted = alone(stock(name), conversations(name)[1])
+    assert error(logits(model, prompt_of(front, name).for_transformers(model)), wanted) < 1e-4
+
+
+@SOME
+def test_data_parallel_gives_each_replica_its_own_media(front, lm, name):
+    batch = mmproj.Batch([front(name).prepare(messages) for messages in conversations(name)], "right")
+    model = nn.DataParallel(copy.deepcopy(lm(name)))
+    wanted = logits(lm(name), batch.for_transformers(lm(name)))
+    assert error(logits(model, batch.for_transformers(model)), wanted) < 1e-4
+    model.device_ids = [0, 1]
+    inputs = batch.for_transformers(model)
+    shares = [{key: x[row : row + 1] if torch.is_tensor(x) else x for key, x in inputs.items()} for row in range(2)]
+    assert error(torch.cat([logits(model.module, share) for share in shares]), wanted) < 1e-4
+
+
+@SOME
+def test_ddp_gives_the_same_gradients(front, lm, tmp_path, name):
+    batch, plain = front(name).collator()([conversations(name)[0]]), copy.deepcopy(lm(name))
+    distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
+    try:
+        wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(lm(name)))
+        for model in (plain, wrapped) * 2:  # a second step fails if some parameter's gradient went unseen
+            model(**batch.for_transformers(model)).loss.backward()
+    finally:
+        distributed.destroy_process_group()
+    assert error(*(torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (plain, wrapped))) < 1e-5
