@@ -50,9 +50,9 @@ def run(args):
 def _write_small_items(folder, count):
     """Through the store's own writer, in shards of the size that a job would make, but with no model."""
     embedding = mmproj.Embedding(torch.ones(4, 64, dtype=torch.bfloat16), "audio", duration=0.16)
-    with writing(folder, Manifest("none", None, "", {"dtype": "bfloat16"}, "exact")) as ledger:
+    with writing(folder, Manifest("none", None, "", {"dtype": "bfloat16"}, "exact"), {}) as ledger:
         for first in range(0, count, step := mmproj.store.job.SHARD_ENTRIES):
-            draft = Draft(int8=False)
+            draft = Draft(ledger.manifest.owner)
             for key in map(str, range(first, min(first + step, count))):
                 draft.add(key.zfill(33), embedding)
                 draft.records.entries.append(Entry(key, key.zfill(33)))

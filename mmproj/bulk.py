@@ -16,10 +16,11 @@ from mmproj.counting import count_tokens
 from mmproj.errors import ConfigError, MediaError
 from mmproj.frontend import FrontEnd, Model, load, load_config
 from mmproj.pipeline import modules_for
+from mmproj.store.continuing import check_same
 from mmproj.store.index import INDEX, Index
 from mmproj.store.inputs import Input, listed, read_now, unpacked
 from mmproj.store.job import BATCH_TOKENS, Job
-from mmproj.store.ledger import writing
+from mmproj.store.ledger import writes_to, writing
 from mmproj.store.manifest import Manifest, Storage
 from mmproj.store.selection import Selection, once_each
 from mmproj.threads import ahead
@@ -68,23 +69,27 @@ def embed(
 
     if isinstance(model, FrontEnd) or ray_workers is None:
         front = model if isinstance(model, FrontEnd) else load(model, **options)
-        manifest = work.manifest(front)
+        manifest, keywords = work.describe(front)
     else:
         cluster, loader = (
             _cluster(),
             partial(load, Path(model).absolute() if Path(model).is_dir() else model, **options),
         )
-        manifest = cluster.on_a_worker(lambda: work.manifest(loader()))
+        manifest, keywords = cluster.on_a_worker(lambda: work.describe(loader()))
 
-    with writing(folder, manifest) as ledger, _bar(inputs, folder, progress) as bar:
+    with writing(folder, manifest, keywords) as ledger, _bar(inputs, folder, progress) as bar:
         todo, run = once_each(listed(inputs, folder)), ledger.run
         if ray_workers is None:
             job = work.jobs(front, folder, run)(ledger.commit, bar.update)
             job.process(todo)
-            counts = job.counts
+            counts, met = job.counts, job.met
         else:
             pinned = partial(loader, revision=manifest.revision)
-            counts = cluster.process(ledger, todo, lambda: work.jobs(pinned(), folder, run), ray_workers, bar.update)
+            counts, met = cluster.process(
+                ledger, todo, lambda: work.jobs(pinned(), folder, run), ray_workers, bar.update
+            )
+        with writes_to(folder):
+            ledger.record(met.outlived(ledger.index.failures()))
     outcomes = ("encoded", "duplicate", "unchanged", "failed", "passed over", "tokens")
     return Summary._make([*(counts[outcome] for outcome in outcomes), ledger.damaged])
 
@@ -96,18 +101,20 @@ class _Work(NamedTuple):
     only: Modality | None
     batch_tokens: int
 
-    def manifest(self, front: FrontEnd) -> Manifest:
+    def describe(self, front: FrontEnd) -> tuple[Manifest, dict[str, str]]:
+        """The manifest of a new store, and the keyword of `load` for each of its settings that has one."""
         if self.only is not None:
             front.pipeline(self.only)
         files = front.checkpoint.files
-        return Manifest(files.name, files.revision, front.fingerprint, front.settings, self.storage)
+        keywords = {f"{modality}.{key}": name for name, (modality, key) in builders.options_of(front.config).items()}
+        return Manifest(files.name, files.revision, front.fingerprint, front.settings, self.storage), keywords
 
     def jobs(self, front: FrontEnd, folder: Path, run: int) -> Callable[..., Job]:
-        Manifest.read(folder).check_same(self.manifest(front), folder)  # workers' devices may differ
+        (wanted, keywords), found = self.describe(front), Manifest.read(folder)
+        check_same(found, wanted, folder, keywords)  # workers' devices may differ
         pipelines = {modality: front.pipeline(modality) for modality in front.modalities}
         selection, index = Selection(front.modalities, self.only), Index(folder / INDEX)
-        int8 = self.storage == "int8"
-        return partial(Job, pipelines, selection, folder, index, run, int8, batch_tokens=self.batch_tokens)
+        return partial(Job, pipelines, selection, folder, index, run, found.owner, batch_tokens=self.batch_tokens)
 
 
 def _cluster() -> Any:

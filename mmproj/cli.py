@@ -123,7 +123,7 @@ def embed(args: argparse.Namespace) -> Exit:
     how = {"compile": args.compile, "batch_tokens": args.batch_tokens, "ray_workers": args.ray_workers}
     done = mmproj.embed(args.model, args.inputs, args.out, **options, **how)
     for name in done.damaged_shards:
-        print(f"shard {name} was damaged, and has been set aside", file=sys.stderr)
+        print(f"shard {name} was damaged; what was whole in it has been kept", file=sys.stderr)
     if done.failed:
         _print_failures(mmproj.open_store(args.out), sys.stderr)
     print(
@@ -157,9 +157,7 @@ def verify(args: argparse.Namespace) -> Exit:
     print(f"items    {', '.join(f'{count:,} {kind}' for kind, count in report.items.items()) or 'none'}")
     print(f"size     {report.tokens:,} tokens, {report.shards:,} shards, {_bytes(report.nbytes)}")
     _print_failures(store, sys.stdout)
-    print(
-        *report.damaged.values(), "run the job again to redo their items" if report.damaged else "all whole", sep="\n"
-    )
+    print(*report.damaged.values(), "run the job again to mend the store" if report.damaged else "all whole", sep="\n")
     return Exit.FAILURE if report.damaged else Exit.SUCCESS
 
 

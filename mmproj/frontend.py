@@ -117,7 +117,7 @@ class FrontEnd(Prompter):
             with blaming(names[at]):
                 source = sources[at]
                 if self._cache is not None:
-                    digest, source = digested(source)
+                    digest, source = digested(source, modality)
                     keys[at] = digest, modality, self.fingerprint, json.dumps(self.settings), self.device
                     if (known := self._cache.get(keys[at])) is not None:
                         results[at] = known

@@ -8,6 +8,8 @@ import transformers
 from hypothesis import HealthCheck, settings
 
 import mmproj
+from mmproj.store import job
+from tests.datasets import SMALL, write_pictures
 from tests.stock import Stock
 from tests.tiny import TINY
 
@@ -49,3 +51,17 @@ def stock(tiny):
 def lm(stock):
     """From a name in TINY, transformers' model without its tower."""
     return cache(lambda name: mmproj.drop_tower(copy.deepcopy(stock(name).model)))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "store"
+
+
+@pytest.fixture
+def filled(front, tmp_path, out, monkeypatch):
+    """A store of twelve pictures in three shards, and those pictures."""
+    monkeypatch.setattr(job, "SHARD_ENTRIES", 4)
+    pictures = write_pictures(tmp_path / "in", 12)
+    assert mmproj.embed(front(SMALL), tmp_path / "in", out).encoded == 12
+    return pictures

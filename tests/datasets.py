@@ -5,6 +5,8 @@ import numpy as np
 import mmproj
 from tests.samples import error, saved
 
+SMALL = "llava-odd"
+
 
 def picture(number):
     return np.random.default_rng(number).integers(0, 256, (20 + number % 7, 30, 3), np.uint8)
@@ -25,3 +27,14 @@ def assert_holds(out, front, pictures, all_of_them=True):
     for key, wanted in zip(keys, front.encode_image([pictures[key] for key in keys]), strict=True):
         assert error(store[key].tensor, wanted.tensor) < 1e-4
     return keys
+
+
+def shards(out):
+    return sorted(out.glob("shards/*.safetensors"))
+
+
+def flip(path, at):
+    """One bit."""
+    data = bytearray(path.read_bytes())
+    data[at] ^= 1
+    path.write_bytes(data)

@@ -15,10 +15,9 @@ from safetensors.torch import load_file
 import mmproj
 from mmproj import cli
 from mmproj.store import job
-from tests.datasets import assert_holds, picture, write_pictures
+from tests.datasets import SMALL, assert_holds, picture, write_pictures
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses signals and limits as Linux has them")
-SMALL = "llava-odd"
 
 
 def doomed(model, folder, out, moment, how):
@@ -85,7 +84,7 @@ def test_a_full_disk_is_one_clear_error(front, tmp_path, monkeypatch):
     pictures, out, syncs = write_pictures(tmp_path / "in", 30), tmp_path / "out", iter(range(999))
 
     def fsync(descriptor):
-        if next(syncs) >= 6:
+        if next(syncs) >= 10:  # two for each file: the manifest, and then twice a shard and the manifest
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(job, "SHARD_ENTRIES", 5)

@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,29 +19,11 @@ from torch.utils.data import DataLoader
 import mmproj
 from mmproj import StoreError
 from mmproj.store import job
-from tests.datasets import assert_holds, picture, write_pictures
+from mmproj.store.index import checksum_of
+from mmproj.store.manifest import Manifest
+from tests.datasets import SMALL, assert_holds, flip, picture, shards, write_pictures
 from tests.samples import chord, encoded_video, error, numbered_frames, saved, voice
 from tests.test_audio import written
-
-SMALL = "llava-odd"
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "store"
-
-
-@pytest.fixture
-def filled(front, tmp_path, out, monkeypatch):
-    """A store of twelve pictures in three shards, and those pictures."""
-    monkeypatch.setattr(job, "SHARD_ENTRIES", 4)
-    pictures = write_pictures(tmp_path / "in", 12)
-    assert mmproj.embed(front(SMALL), tmp_path / "in", out).encoded == 12
-    return pictures
-
-
-def shards(out):
-    return sorted(out.glob("shards/*.safetensors"))
 
 
 def test_a_mixed_folder(front, tmp_path, out):
@@ -244,8 +227,8 @@ def test_a_folder_that_is_not_a_store_is_left_alone(front, out, file):
 
 
 def test_a_later_format_is_refused(filled, out):
-    (out / "store.json").write_text(json.dumps(json.loads((out / "store.json").read_text()) | {"version": 2}))
-    with pytest.raises(StoreError, match="format version 2; upgrade mmproj"):
+    (out / "store.json").write_text(json.dumps(json.loads((out / "store.json").read_text()) | {"version": 3}))
+    with pytest.raises(StoreError, match="format version 3; upgrade mmproj"):
         mmproj.open_store(out)
 
 
@@ -280,28 +263,23 @@ def test_stored_embeddings_go_straight_into_prompts(front, out, storage):
     assert torch.equal(*(prompt.input_ids for prompt in prompts))
 
 
-def flip(path, at):
-    """Rot, which leaves no trace in the file's times."""
-    data = bytearray(path.read_bytes())
-    data[at] ^= 1
-    path.write_bytes(data)
-
-
 @pytest.mark.parametrize(
-    "damage",
+    ("damage", "lost"),
     [
-        lambda path: flip(path, 5000),
-        lambda path: flip(path, -30),
-        lambda path: flip(path, 12),
-        lambda path: os.truncate(path, 900),
-        Path.unlink,
+        (lambda path: flip(path, 5000), 1),
+        (lambda path: flip(path, -30), 1),
+        (lambda path: flip(path, 12), 0),
+        (lambda path: flip(path, 600), 0),
+        (lambda path: os.truncate(path, path.stat().st_size - 6000), 2),
+        (lambda path: os.truncate(path, 900), 4),
+        (Path.unlink, 4),
     ],
 )
-def test_a_damaged_shard_is_named_and_its_items_are_redone(front, filled, tmp_path, out, damage):
+def test_a_damaged_shard_is_named_and_only_its_damaged_items_are_redone(front, filled, tmp_path, out, damage, lost):
     damage(shard := shards(out)[1])
     assert list(mmproj.open_store(out).verify().damaged) == [shard.name]
     summary = mmproj.embed(front(SMALL), tmp_path / "in", out)
-    assert (summary.encoded, summary.unchanged, summary.damaged_shards) == (4, 8, [shard.name])
+    assert (summary.encoded, summary.unchanged, summary.damaged_shards) == (lost, 12 - lost, [shard.name])
     assert_holds(out, front(SMALL), filled)
 
 
@@ -315,8 +293,10 @@ def test_rot_that_verify_found_is_redone_though_the_file_looks_untouched(front, 
     flip(shard := shards(out)[0], 5000)
     with sqlite3.connect(out / "index.sqlite") as index:
         index.execute("UPDATE shards SET verified = ? WHERE name = ?", (mmproj.files.stamp_of(shard), shard.name))
+    replace(Manifest.read(out), index=checksum_of(out / "index.sqlite")).write(out)
+    assert mmproj.embed(front(SMALL), tmp_path / "in", out).encoded == 0
     mmproj.open_store(out).verify()
-    assert mmproj.embed(front(SMALL), tmp_path / "in", out).encoded == 4
+    assert mmproj.embed(front(SMALL), tmp_path / "in", out).encoded == 1
 
 
 def test_an_old_version_never_returns_when_the_new_one_is_lost(front, out):

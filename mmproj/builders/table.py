@@ -76,13 +76,18 @@ def encoder_for(config: Config, modality: Modality) -> Encoder[Any]:
     return encoders[modality]
 
 
-def with_options(config: Config, options: Mapping[str, Any]) -> Config:
-    """The config with a caller's preprocessing options. Those for video start with `video_`."""
-    known = {
+def options_of(config: Config) -> dict[str, tuple[Modality, str]]:
+    """Each preprocessing option, with the modality and the setting that it is for. Video's start with `video_`."""
+    return {
         f"video_{key}" if modality == "video" else key: (modality, key)
         for modality, encoder in _encoders(config).items()
         for key in encoder.options
     }
+
+
+def with_options(config: Config, options: Mapping[str, Any]) -> Config:
+    """The config with a caller's preprocessing options."""
+    known = options_of(config)
     for option in options.keys() - known.keys():
         offer = f"its options are {', '.join(known)}" if known else "it has no preprocessing options"
         raise ConfigError(f"{config.model_type} has no option {option!r}; {offer}")

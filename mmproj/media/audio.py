@@ -125,17 +125,20 @@ def _open(source: object) -> Iterator[Sound]:
         raise MediaError("give a path, bytes, a file object or (samples, sample_rate): samples alone have no rate")
 
 
-def _channels_last(array: Any) -> NDArray[Any]:
-    layout = (
-        "[channels, samples] for a tensor" if isinstance(array, torch.Tensor) else "[samples, channels] for an array"
-    )
-    if is_tensor := isinstance(array, torch.Tensor):
-        array = (array.float() if array.is_floating_point() else array).numpy(force=True).T
+def as_samples(values: Any) -> NDArray[Any] | torch.Tensor:
+    """A tensor as it is, and anything else that holds numbers as an array."""
     try:
-        samples = np.asarray(array)
+        return values if isinstance(values, torch.Tensor) else np.asarray(values)
     except ValueError as error:
-        raise MediaError(f"samples must be a vector, or {layout}, and these rows differ in length") from error
-    shape = list(samples.shape[:: -1 if is_tensor else 1])
+        raise MediaError(f"its samples make no array: {error}") from error
+
+
+def _channels_last(values: Any) -> NDArray[Any]:
+    samples, layout = as_samples(values), "[samples, channels] for an array"
+    shape = list(samples.shape)
+    if isinstance(samples, torch.Tensor):
+        samples = (samples.float() if samples.is_floating_point() else samples).numpy(force=True).T
+        layout = "[channels, samples] for a tensor"
     samples = samples[:, None] if samples.ndim == 1 else samples
     if samples.ndim != 2 or not 0 < samples.shape[1] <= _MAX_CHANNELS:
         raise MediaError(f"samples must be a vector, or {layout}, not {shape}")

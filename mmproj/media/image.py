@@ -47,6 +47,10 @@ class NotAnImage(MediaError):
     """No decoder claims the file, as opposed to one finding it damaged."""
 
 
+class ManyPages(MediaError):
+    """A document, of which one image would be only a part."""
+
+
 def load_image(source: ImageSource) -> Pixels:
     """An image as uint8 [height, width, 3]: upright, in RGB, and on white where it is transparent."""
     with blaming(name_of(source)):
@@ -127,7 +131,7 @@ def _checked(image: Image.Image) -> Image.Image:
         ]
         image.seek(0)
         if sum(is_page) > 1:
-            raise MediaError(f"it is a document of {sum(is_page)} pages; give each page as an image of its own")
+            raise ManyPages(f"it is a document of {sum(is_page)} pages; give each page as an image of its own")
         if not is_page[0]:
             raise MediaError("it starts with a thumbnail, as a camera's raw file does; export it as an ordinary image")
     return image

@@ -12,8 +12,8 @@ import ray.data
 
 from mmproj.errors import StoreError
 from mmproj.store.inputs import Input
-from mmproj.store.job import Job
-from mmproj.store.ledger import Ledger
+from mmproj.store.job import Job, Met
+from mmproj.store.ledger import Ledger, writes_to
 from mmproj.store.shard import SHARDS, Records, Shard, run_of, shard_names
 
 TASK_INPUTS = 256
@@ -46,7 +46,7 @@ class _Actor:
         shards: list[str] = []
         job = self._job_with(lambda name, records: shards.append(name))
         job.process(pickle.loads(row["inputs"]))
-        return {"done": pickle.dumps((shards, job.counts))}
+        return {"done": pickle.dumps((shards, job.counts, job.met))}
 
 
 def _tasks(inputs: Iterable[Input]) -> Iterator[bytes]:
@@ -77,9 +77,9 @@ def process(
     load: Callable[[], Callable[[Commit], Job]],
     workers: int,
     progress: Callable[[int], object],
-) -> Counter[str]:
+) -> tuple[Counter[str], Met]:
     """Ray restarts an actor that dies, and gives it its task again."""
-    counts: Counter[str] = Counter()
+    counts, met = Counter[str](), Met()
     for wave in _waves(_tasks(inputs)):
         tasks = ray.data.from_items([{"inputs": task} for task in wave], override_num_blocks=len(wave))
         tasks.context.enable_progress_bars = False
@@ -87,10 +87,13 @@ def process(
         results = tasks.map(_Actor, fn_constructor_args=(load,), compute=pool, **_resources())
         try:
             for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
-                for shards, done in map(pickle.loads, batch["done"]):
+                for shards, done, own in map(pickle.loads, batch["done"]):
                     for name in shards:
-                        ledger.commit(name, Shard(ledger.folder, name).records())
+                        with writes_to(ledger.folder):
+                            ledger.commit(name, Shard(ledger.folder, name).records())
                     counts += done
+                    met.failed |= own.failed
+                    met.finished |= own.finished
                     progress(done.total() - done["tokens"])
         except ray.exceptions.RayError as error:
             raise StoreError(
@@ -100,4 +103,4 @@ def process(
     for name in set(shard_names(ledger.folder)) - ledger.index.shards().keys():
         if run_of(name) == ledger.run:
             (ledger.folder / SHARDS / name).unlink()
-    return counts
+    return counts, met

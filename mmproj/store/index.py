@@ -4,11 +4,16 @@ import json
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from pathlib import Path, PurePath
 from typing import Any
+from urllib.parse import quote
 
-from mmproj.store.shard import Content, Entry, Records, run_of
+import xxhash
+
+from mmproj.store.manifest import mark_of
+from mmproj.store.shard import Content, Entry, Places, Records, run_of
 
 INDEX = "index.sqlite"
 
@@ -16,6 +21,7 @@ INDEX = "index.sqlite"
 _SCHEMA = """
 BEGIN;
 CREATE TABLE IF NOT EXISTS shards (name TEXT PRIMARY KEY, verified TEXT) WITHOUT ROWID;
+CREATE TABLE IF NOT EXISTS places (shard TEXT PRIMARY KEY, tensors TEXT) WITHOUT ROWID;
 CREATE TABLE IF NOT EXISTS contents (
     id TEXT PRIMARY KEY, modality TEXT, start INT, tokens INT, levels INT, crc32 INT, layout TEXT, shard TEXT
 ) WITHOUT ROWID;
@@ -32,6 +38,21 @@ SET (content, stamp, failure, shard, run) = (?2, ?3, ?4, ?5, ?6) WHERE run <= ?6
 """
 
 
+def checksum_of(path: Path) -> str:
+    """SQLite has none of its own, and would serve a flipped bit."""
+    digest = xxhash.xxh3_64()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()
+
+
+def address_of(path: PurePath) -> str:
+    """`Path.as_uri` makes a host of a Windows share's server, which SQLite refuses. It must stay in the path."""
+    text = quote(os.fsencode(path.as_posix()), safe="/:")
+    return f"file://{text}" if text.startswith("/") else f"file:///{text}"
+
+
 class Index:
     """Each thread of each process gets a connection of its own."""
 
@@ -45,7 +66,7 @@ class Index:
     def _connection(self) -> sqlite3.Connection:
         connections = vars(self._local)
         if (process := str(os.getpid())) not in connections:
-            address = f"{self.path.absolute().as_uri()}?mode={self._mode}"
+            address = f"{address_of(self.path.absolute())}?mode={self._mode}"
             connections[process] = sqlite3.connect(address, uri=True, timeout=120)
         return connections[process]
 
@@ -59,9 +80,33 @@ class Index:
 
     def content(self, id: str) -> tuple[Content, str] | None:
         """With the name of its shard."""
-        for *fields, layout, shard in self.query("SELECT * FROM contents WHERE id = ?", id):
-            return Content._make([*fields, json.loads(layout)]), shard
+        return next(self._contents("id", id), None)
+
+    def contents_in(self, shard: str) -> list[Content]:
+        return sorted((content for content, _ in self._contents("shard", shard)), key=lambda content: content.start)
+
+    def _contents(self, column: str, value: str) -> Iterator[tuple[Content, str]]:
+        for *fields, layout, shard in self.query(f"SELECT * FROM contents WHERE {column} = ?", value):
+            yield Content._make([*fields, json.loads(layout)]), shard
+
+    def places(self, shard: str) -> Places | None:
+        """None if the shard is unknown, or was indexed in format 1."""
+        with suppress(sqlite3.OperationalError):
+            for (tensors,) in self.query("SELECT tensors FROM places WHERE shard = ?", shard):
+                return json.loads(tensors)
         return None
+
+    def modalities(self) -> set[str]:
+        return {modality for (modality,) in self.query("SELECT DISTINCT modality FROM contents")}
+
+    def is_sound(self) -> bool:
+        """Whether it exists, and SQLite finds its pages in order."""
+        try:
+            return self.query("PRAGMA quick_check") == [("ok",)]
+        except sqlite3.DatabaseError as error:
+            if error.sqlite_errorname in ("SQLITE_BUSY", "SQLITE_READONLY_ROLLBACK"):  # no sign of damage
+                raise
+            return False
 
     def keys(self) -> Iterator[str]:
         """Of embeddings, in sorted order."""
@@ -83,24 +128,37 @@ class Index:
         """Each shard, with the stamp that its file had when it was last known to be whole."""
         return dict(self.query("SELECT name, verified FROM shards"))
 
-    def add(self, shard: str, records: Records, verified: str | None) -> None:
+    def add(self, shard: str, records: Records, places: Places, verified: str | None) -> None:
         """Commit a shard. It is in the store from this moment, and wholly."""
         with self._connection as connection:
             contents = ((*content[:-1], json.dumps(content.layout), shard) for content in records.contents)
-            connection.executemany("INSERT OR IGNORE INTO contents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", contents)
+            connection.executemany("INSERT OR REPLACE INTO contents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", contents)
             connection.executemany(_ADD_ENTRY, ((*entry, shard, run_of(shard)) for entry in records.entries))
             connection.execute("INSERT OR REPLACE INTO shards VALUES (?, ?)", (shard, verified))
+            connection.execute("INSERT OR REPLACE INTO places VALUES (?, ?)", (shard, json.dumps(places)))
+
+    def withdraw(self, failures: list[Entry]) -> None:
+        """For a reader's own index, which no shard has to agree with."""
+        with self._connection as connection:
+            statement = "UPDATE entries SET (content, stamp, failure) = (?2, ?3, ?4) WHERE key = ?1"
+            connection.executemany(statement, failures)
 
     def mark(self, shard: str, verified: str | None) -> None:
         with self._connection as connection:
             connection.execute("UPDATE shards SET verified = ? WHERE name = ?", (verified, shard))
 
-    def depending_on(self, shard: str) -> list[str]:
-        """The keys whose rows or entry lie in a shard."""
+    def depending_on(self, shard: str) -> list[Entry]:
+        """The entries that lie in a shard, or whose rows do."""
         within = "shard = ?1 OR content IN (SELECT id FROM contents WHERE shard = ?1)"
-        return [
-            key for (key,) in self.query(f"SELECT key FROM entries WHERE content IS NOT NULL AND ({within})", shard)
-        ]
+        return list(
+            map(Entry._make, self.query(f"SELECT key, content, stamp, failure FROM entries WHERE {within}", shard))
+        )
+
+    def marked(self, marks: Collection[int]) -> list[tuple[Entry, int]]:
+        """The entries whose keys have these marks, each with its run."""
+        wanted, statement = set(marks), "SELECT key, content, stamp, failure, run FROM entries"
+        rows = self._connection.execute(statement) if wanted else ()
+        return [(Entry(*fields), run) for *fields, run in rows if mark_of(fields[0]) in wanted]
 
     def dangling(self) -> list[str]:
         """The keys whose rows are in no shard."""
@@ -114,6 +172,7 @@ class Index:
     def remove(self, shard: str) -> None:
         with self._connection as connection:
             connection.execute("DELETE FROM contents WHERE shard = ?", (shard,))
+            connection.execute("DELETE FROM places WHERE shard = ?", (shard,))
             connection.execute("DELETE FROM shards WHERE name = ?", (shard,))
 
     def close(self) -> None:

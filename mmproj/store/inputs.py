@@ -3,15 +3,20 @@
 import json
 import os
 import sys
-import tarfile
-import zlib
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
+from mmproj.content import HELD_BYTES, snapshot
 from mmproj.errors import MediaError
 from mmproj.files import stamp_of
+from mmproj.media.image import ManyPages
+from mmproj.media.kinds import named_like_media
+from mmproj.store.archives import DAMAGE, Archive, Member
 from mmproj.store.reader import key_text
+
+ABSENT = "it is None"
 
 _LISTS = (".txt", ".lst", ".list")
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -21,11 +26,14 @@ _SYSTEM = {"thumbs.db", "desktop.ini", "__macosx", "$recycle.bin", "system volum
 class Input(NamedTuple):
     key: str
     source: Any = None
-    """None for an archive or folder that was read to its end, whose earlier failure can be forgotten."""
+    """None for an archive or folder that was read to its end, whose earlier failures can be forgotten."""
     stamp: str | None = None
     found: bool = False
     """It was found among other files and not named, so it may be passed over if it is no media."""
     failure: str | None = None
+    """With `found`, it counts only if the input is media."""
+    fleeting: bool = False
+    """Its file is a generator's, which may write the next input over it."""
 
     @property
     def is_tar(self) -> bool:
@@ -34,23 +42,42 @@ class Input(NamedTuple):
 
 def listed(inputs: Any, out: Path | None = None) -> Iterator[Input]:
     """Files, whole tar shards and pairs. The folder `out` is never an input."""
-    for each in (
-        [inputs] if isinstance(inputs, str | os.PathLike) else inputs.items() if hasattr(inputs, "items") else inputs
-    ):
+    is_path = isinstance(inputs, str | os.PathLike)
+    is_lazy = not is_path and type(inputs) not in (dict, list, tuple)
+    first_page: tuple[Any, Input, Input] | None = None
+    for each in [inputs] if is_path else inputs.items() if hasattr(inputs, "items") else inputs:
+        is_pair = isinstance(each, tuple | list) and len(each) == 2
+        if first_page:  # if the same document comes again, it was being turned through, and that was its first page
+            yield first_page[1 if is_pair and each[1] is first_page[0] else 2]
+            first_page = None
         if isinstance(each, str | os.PathLike):
             path = Path(each).expanduser()
             for named in _lines(path) if path.suffix.lower() in _LISTS and path.is_file() else [path]:
                 yield from _walk(named, named is not path, frozenset([out.resolve()] if out else []))
-        elif isinstance(each, tuple | list) and len(each) == 2:
-            key, media = key_text(each[0]), each[1]
-            if isinstance(media, dict) and {"bytes", "path"} <= media.keys():  # a data set's undecoded file
-                media = media["bytes"] or media["path"]
-            if isinstance(media, str | os.PathLike):
-                yield _file(Path(media).expanduser(), found=False)._replace(key=key)
-            else:
-                yield Input(key, media, failure="it is None" if media is None else None)
+        elif is_pair:
+            try:
+                paired = _paired(key := key_text(each[0]), each[1], is_lazy)
+            except ManyPages as error:
+                first_page = each[1], Input(key, snapshot(each[1].copy())), Input(key, failure=str(error))
+                continue
+            except MediaError as error:
+                paired = Input(key, failure=str(error))
+            yield paired
         else:
             raise MediaError(f"an input must be a path or a pair of key and media, not {type(each).__name__}")
+    if first_page:
+        yield first_page[2]
+
+
+def _paired(key: str, media: Any, is_lazy: bool) -> Input:
+    """A generator may fill the same array, image or file again, so what it yields is copied before it goes on."""
+    if isinstance(media, dict) and {"bytes", "path"} <= media.keys():  # a data set's undecoded file
+        media = media["bytes"] or media["path"]
+    if isinstance(media, str | os.PathLike):
+        return _file(Path(os.path.expanduser(media)), found=False)._replace(key=key, fleeting=is_lazy)  # noqa: PTH111
+    if media is None:
+        return Input(key, failure=ABSENT)
+    return Input(key, snapshot(media) if is_lazy else media)
 
 
 def _lines(listing: Path) -> Iterator[Path]:
@@ -95,51 +122,49 @@ def _walk(path: Path, found: bool, above: frozenset[Path]) -> Iterator[Input]:
             yield Input(key_text(path), failure=f"it cannot be listed: {error.strerror}")
 
 
+def repeated(key: str, times: int, kept: str) -> Input:
+    """The failure of media whose key was used more than once."""
+    return Input(f"{key} (again{f' {times}' * (times > 1)})", failure=f"its key was used more than once, and {kept}")
+
+
 def unpacked(inputs: Iterable[Input]) -> Iterator[Input]:
-    """With each tar shard replaced by its members, whose sources are open only until the next one is asked for."""
+    """With each tar shard replaced by its members, which can be read only until the archive's last has been taken."""
     for each in inputs:
         if not each.is_tar or each.failure:
             yield each
             continue
         try:
-            with tarfile.open(each.source, tarinfo=_StrictInfo, encoding="utf-8") as archive:
-                while member := archive.next():
-                    archive.members.clear()  # type: ignore[attr-defined]
-                    name = PurePosixPath(member.name)
-                    if member.isfile() and not any(map(_is_system, name.parts)):
-                        yield Input(key_text(f"{each.key}/{name}"), Member(archive, member), each.stamp, found=True)
-            yield Input(each.key)
-        except TAR_DAMAGE as error:
-            yield Input(each.key, failure=f"it cannot be read to its end as a tar file: {' '.join(str(error).split())}")
+            with closing(Archive(each.source)) as archive:
+                yield from _members(each, archive)
+                fault = archive.fault
+        except DAMAGE as error:
+            fault = " ".join(str(error).split())
+        yield Input(each.key, failure=fault and f"it cannot be read to its end as a tar file: {fault}")
 
 
-TAR_DAMAGE = (EOFError, OSError, tarfile.TarError, zlib.error)
-
-
-class _StrictInfo(tarfile.TarInfo):
-    """tarfile takes a cut or damaged header for the archive's end, which would lose the rest in silence."""
-
-    @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
-        try:
-            return super().fromtarfile(archive)
-        except tarfile.HeaderError as error:
-            if type(error).__name__ == "EOFHeaderError":
-                raise
-            raise tarfile.ReadError(str(error)) from error
-
-
-class Member(NamedTuple):
-    archive: tarfile.TarFile
-    info: tarfile.TarInfo
+def _members(tar: Input, archive: Archive) -> Iterator[Input]:
+    for name, member in archive.members():
+        if not any(map(_is_system, PurePosixPath(name).parts)):
+            key = key_text(f"{tar.key}/{name}")
+            if member is None:
+                yield Input(key, b"", tar.stamp, True, "it is a link to something that its archive does not hold")
+            else:
+                doubt = archive.doubt_of(member)
+                yield Input(key, member, tar.stamp, True, doubt and f"its archive is damaged: {doubt}")
+            if archive.replaced[name] and (named_like_media(name) or "." not in PurePosixPath(name).name):
+                for times in range(archive.replaced[name]):
+                    yield repeated(key, times + 1, "the archive's last was kept")
 
 
 def read_now(each: Input) -> Input:
-    """A tar's member as bytes, before the archive moves on."""
-    if not isinstance(each.source, Member):
-        return each
+    """With the bytes of a tar's member, or of a generator's file, before either moves on."""
     try:
-        file = each.source.archive.extractfile(each.source.info)
-        return each._replace(source=file.read() if file else b"")
-    except TAR_DAMAGE as error:
-        return each._replace(failure=f"truncated or damaged in its archive ({error})")
+        if isinstance(each.source, Member):
+            return each._replace(source=each.source.read())
+        if each.fleeting and each.stamp and not each.failure and each.source.stat().st_size <= HELD_BYTES:
+            return each._replace(source=each.source.read_bytes())
+    except MediaError as error:
+        return each._replace(source=b"", failure=str(error))
+    except OSError:
+        pass  # decoding it will say why
+    return each

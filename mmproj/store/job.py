@@ -1,26 +1,30 @@
 """The bulk job: decoding on threads, the device, and writing on a thread, each behind a bounded queue."""
 
-import sqlite3
+import re
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
 from mmproj.config import Modality
 from mmproj.content import digested
 from mmproj.embedding import Embedding
-from mmproj.errors import MediaError, NonFiniteError
+from mmproj.errors import MediaError, NonFiniteError, StoreError
+from mmproj.files import stamp_of
+from mmproj.media.kinds import kinds_of
 from mmproj.pipeline import Item, Pipeline, check_finite
 from mmproj.store.index import Index
-from mmproj.store.inputs import Input, read_now, unpacked
-from mmproj.store.ledger import cannot_write
+from mmproj.store.inputs import ABSENT, Input, read_now, unpacked
+from mmproj.store.ledger import writes_to
+from mmproj.store.manifest import mark_of
 from mmproj.store.selection import Selection
 from mmproj.store.shard import Draft, Entry, Records
+from mmproj.store.survey import LOST
 from mmproj.threads import ahead
 
 Outcome = Literal["encoded", "duplicate", "unchanged", "failed", "passed over"]
@@ -48,21 +52,45 @@ class Task:
 
 
 @dataclass
+class Met:
+    """What a job came across, as far as it tells which earlier failures have lost their cause."""
+
+    failed: set[str] = field(default_factory=set)
+    """Keys that have failed, in this job or before."""
+    finished: set[str] = field(default_factory=set)
+    """Folders and archives that were read to their end, as "name/". Keys that were repeated, as "key (again)"."""
+
+    def outlived(self, failures: Mapping[str, str]) -> list[Entry]:
+        """Entries that forget the failures of inputs that are there no more. Lost rows stay on record."""
+
+        def is_covered(key: str) -> bool:
+            folders = (key[: slash.end()] for slash in re.finditer(r"[/\\]", key))
+            return not self.finished.isdisjoint([re.sub(r"\(again \d+\)$", "(again)", key), *folders])
+
+        return [
+            Entry(key)
+            for key, cause in failures.items()
+            if key not in self.failed and cause != LOST and is_covered(key)
+        ]
+
+
+@dataclass
 class Job:
     pipelines: Mapping[Modality, Pipeline]
     selection: Selection
     folder: Path
     index: Index
     run: int
-    int8: bool
+    owner: Mapping[str, Any]
     commit: Callable[[str, Records], None]
     """Called with each shard once it is on disk."""
     progress: Callable[[int], object] = int
     batch_tokens: int = BATCH_TOKENS
     counts: Counter[str] = field(default_factory=Counter)
+    met: Met = field(default_factory=Met)
 
     def __post_init__(self) -> None:
-        self._draft, self._drafted_at = Draft(self.int8), time.monotonic()
+        self._draft, self._drafted_at = Draft(self.owner), time.monotonic()
         self._claimed: set[str] = set()
         """Contents that are being encoded, and are not in the index yet."""
         self._written: set[str] = set()
@@ -81,29 +109,41 @@ class Job:
                 for write in (*writes, writer.submit(self._flush)):
                     write.result()
 
-    def _to_do(self, inputs: Iterable[Input]) -> Iterator[Input | Task]:
+    def _to_do(self, inputs: Iterable[Input]) -> Iterator[tuple[Input, Entry] | Task]:
         for each in unpacked(inputs):
-            known = self.index.entry(each.key)
+            known = self.index.entry(each.key) or Entry(each.key)
+            if known.failure:
+                self.met.failed.add(each.key)
+            if self.index.entry(again := f"{each.key} (again)"):
+                self.met.finished.add(again)
             if each.source is None and not each.failure:
-                if known and known.failure:
+                self.met.finished.update(each.key + slash for slash in "/\\")
+                if known.failure or known.stamp:  # it could not be read before, or was a file of media
                     yield Task(Entry(each.key), None)
-            elif known and known.content and each.stamp and (known.stamp == each.stamp + self.selection.mark):
+            elif known.content and each.stamp and (known.stamp == each.stamp + self.selection.mark):
                 yield Task(known, "unchanged")
             else:
-                yield read_now(each)
+                yield read_now(each), known
 
-    def _decode(self, each: Input | Task) -> Task:
-        if isinstance(each, Task):
-            return each
+    def _decode(self, to_do: tuple[Input, Entry] | Task) -> Task:
+        if isinstance(to_do, Task):
+            return to_do
+        each, known = to_do
         task = Task(Entry(each.key), "passed over")
         try:
-            if (modality := self.selection.modality_of(each)) is not None:
-                digest, source = digested(each.source)
+            if (modality := self.selection.modality_of(each, was_media=any(known[1:]))) is not None:
+                digest, source = digested(each.source, modality)
                 stamp = each.stamp and each.stamp + self.selection.mark
                 task = Task(Entry(each.key, f"{modality[0]}{digest[:32]}", stamp), "duplicate", modality)
                 if not self._is_known(str(task.entry.content)):
                     task.item = self.pipelines[modality].decode(source)
+                if isinstance(each.source, Path) and stamp_of(each.source) != each.stamp:
+                    raise MediaError("it changed while the job was reading it")
+            elif known.content and _has_changed(each, known):
+                raise MediaError(f"it has changed, and this job takes only {self.selection.only}")
         except MediaError as error:
+            if known.content and _is_only_out_of_reach(each, known, error):
+                return Task(known, "unchanged")
             task.fail(str(error))
         except Exception as error:  # whatever one file does to a decoder, the job goes on
             task.fail(f"decoding it raised {error!r}")
@@ -183,6 +223,8 @@ class Job:
                 task.fail(str(error).removeprefix(f"{task.entry.key}: "))
         elif task.outcome == "duplicate" and content not in self._written and not self.index.content(content):
             task.fail("another input with the same content failed")
+        if task.entry.failure:
+            self.met.failed.add(task.entry.key)
         if task.outcome in ("unchanged", "passed over"):
             return
         known = self.index.entry(task.entry.key)
@@ -190,15 +232,34 @@ class Job:
             task.outcome = "unchanged"
         if known != task.entry:
             self._draft.records.entries.append(task.entry)
+        if known and known.content not in (None, task.entry.content):
+            self._draft.records.replaced.append(mark_of(known.key))
 
     def _flush(self) -> None:
-        draft, self._draft, self._drafted_at = self._draft, Draft(self.int8), time.monotonic()
+        draft, self._draft, self._drafted_at = self._draft, Draft(self.owner), time.monotonic()
         try:
-            if any(draft.records):
-                self.commit(draft.write(self.folder, self.run), draft.records)
-        except (OSError, sqlite3.Error) as error:
+            with writes_to(self.folder):
+                if draft.records.entries or draft.records.contents:
+                    self.commit(draft.write(self.folder, self.run), draft.records)
+        except StoreError:
             self._written.clear()
-            raise cannot_write(self.folder, error) from error
+            raise
         indexed = {content for content in self._written if self.index.content(content)}
         self._written -= indexed
         self._claimed -= indexed
+
+
+def _has_changed(each: Input, known: Entry) -> bool:
+    if each.stamp and str(known.stamp).startswith(each.stamp):
+        return False
+    return digested(each.source, kinds_of(each.source)[0])[0][:32] != str(known.content)[1:]
+
+
+def _is_only_out_of_reach(each: Input, known: Entry, error: MediaError) -> bool:
+    """A file that is gone, or that may not be read but has its old size and time, is no reason to drop its rows."""
+    if each.failure and each.found and each.source:  # its archive is in doubt, but the bytes may be those that we know
+        return digested(each.source, "image")[0][:32] == str(known.content)[1:]
+    if not isinstance(each.source, Path):
+        return each.failure == ABSENT
+    is_same = (each.stamp or "").split(":")[:2] == (known.stamp or "").split(":")[:2]
+    return stamp_of(each.source) is None or (isinstance(error.__cause__, OSError) and is_same)

@@ -1,98 +1,188 @@
 """A store that is open for writing: its lock, its recovery after a crash or damage, and its commits."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import uuid
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from mmproj.errors import StoreError
 from mmproj.files import stamp_of
-from mmproj.store.index import INDEX, Index
-from mmproj.store.manifest import MANIFEST, Manifest
-from mmproj.store.shard import SHARDS, Draft, Entry, Records, Shard, run_of, shard_names
+from mmproj.store.continuing import continued
+from mmproj.store.index import INDEX, Index, checksum_of
+from mmproj.store.manifest import MANIFEST, VERSION, Manifest, NoManifest, mark_of
+from mmproj.store.shard import SHARDS, Damaged, Draft, Entry, Records, Shard, run_of, shard_names
+from mmproj.store.survey import LOST, check_own, is_current, losses
 
 _LOCK = ".lock"
 
 
 class Ledger:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    """A shard goes to disk, then into the index, then into the manifest. A crash between those is made good here."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
         for partial in (*folder.glob(".*.partial"), *(folder / SHARDS).glob(".*.partial")):
             partial.unlink()
-        try:
-            self.index = Index(folder / INDEX, create=True)
-            indexed = self.index.shards()
-        except sqlite3.DatabaseError as error:
-            if error.sqlite_errorname not in ("SQLITE_CORRUPT", "SQLITE_NOTADB"):
-                raise
-            (folder / INDEX).unlink()
-            self.index, indexed = Index(folder / INDEX, create=True), {}
-        names = sorted({*indexed, *shard_names(folder)})
+        self.index = self._opened_index()
+        indexed = self.index.shards()
+        names = sorted({*manifest.shards, *indexed, *shard_names(folder)})
         self.run = max(map(run_of, names), default=0) + 1
-        self.damaged = [name for name in names if not self._is_whole(name, indexed)]
+        listed = dict(manifest.shards)
+        self.damaged = [name for name in names if not self._is_whole(name, indexed, listed)]
+        self._update(shards=listed, id=manifest.id or uuid.uuid4().hex, version=VERSION)
+        # Shards of unknown content go first, so that an entry which they had replaced is not moved as if it held.
+        for name in sorted(self.damaged, key=self.index.shards().__contains__):
+            self._mend(name)
         if self.damaged or len(indexed) < len(names):
-            self._write_off()
+            self.record(losses(self.index, self.manifest, ()))
 
-    def _is_whole(self, name: str, indexed: dict[str, str | None]) -> bool:
+    def _opened_index(self) -> Index:
+        index = Index(self.folder / INDEX)
+        is_sealed = self.manifest.index is not None
+        if not (is_current(index, self.manifest, self.folder) if is_sealed else index.is_sound()):
+            self._update(index=None)
+            index.close()
+            for name in (INDEX, f"{INDEX}-journal"):
+                (self.folder / name).unlink(missing_ok=True)
+        index.close()
+        return Index(self.folder / INDEX, create=True)
+
+    def _is_whole(self, name: str, indexed: dict[str, str | None], listed: dict[str, list[int]]) -> bool:
         """Check a shard that has been touched since it was last checked, and adopt one that a crash left out."""
-        stamp = stamp_of(self.folder / SHARDS / name)
-        if stamp is None or indexed.get(name) != stamp:
-            try:
-                self.index.add(name, Shard(self.folder, name).verified(), stamp)
-            except StoreError:
-                return False
+        shard, stamp = Shard(self.folder, name), stamp_of(self.folder / SHARDS / name)
+        is_untouched = stamp is not None and indexed.get(name) == stamp
+        try:
+            if not is_untouched or name not in listed:
+                check_own(name, records := shard.records(), self.manifest)
+                listed[name] = records.replaced
+                self._update(index=None)
+                self.index.add(name, records, shard.places, None)
+                if not is_untouched:
+                    shard.verified()
+                self.index.mark(name, stamp)
+        except Damaged:
+            return False
+        except StoreError:
+            if name not in indexed:  # what it holds is unknown, so no job can go on without it
+                raise
+            listed.setdefault(name, [])
         return True
 
-    def _write_off(self) -> None:
-        """Record what the damaged shards held as failed, so that it is redone, and set them aside."""
-        draft = Draft(int8=False)
-        lost = {key: f"its shard {name} was damaged" for name in self.damaged for key in self.index.depending_on(name)}
-        lost |= dict.fromkeys(self.index.dangling(), "the shard that held its rows is lost")
-        draft.records.entries.extend(Entry(key, failure=cause) for key, cause in lost.items())
-        if lost:
+    def _mend(self, name: str) -> None:
+        """Move all that is whole in a damaged shard to a new one, record the rest as failed, and set it aside."""
+        shard, draft, gone = Shard(self.folder, name, self.index.places(name)), Draft(self.manifest.owner), set()
+        for content in self.index.contents_in(name):
+            try:
+                draft.add_stored(content, shard.stored(content))
+            except Damaged:
+                gone.add(content.id)
+        # An entry that came later than one of its replacements takes over the duty of hiding what was replaced.
+        marks = set(self.manifest.shards.get(name, []))
+        entries = {
+            each.key: each for each in [*self.index.depending_on(name), *(e for e, _ in self.index.marked(marks))]
+        }
+        entries |= {key: Entry(key, failure=LOST) for key, each in entries.items() if each.content in gone}
+        if name not in self.index.shards():
+            entries |= {each.key: each for each in losses(self.index, self.manifest, [name])}
+        draft.records.entries.extend(entries.values())
+        draft.records.replaced.extend(marks | {mark_of(key) for key, each in entries.items() if each.failure == LOST})
+        self._commit_alone(draft)
+        if (path := self.folder / SHARDS / name).exists():
+            path.replace(path.with_suffix(".damaged"))
+        self._update(
+            shards={other: marks for other, marks in self.manifest.shards.items() if other != name}, index=None
+        )
+        self.index.remove(name)
+
+    def record(self, entries: list[Entry]) -> None:
+        """Commit entries that have no rows."""
+        (draft := Draft(self.manifest.owner)).records.entries.extend(entries)
+        self._commit_alone(draft)
+
+    def _commit_alone(self, draft: Draft) -> None:
+        """Whatever is written next belongs to a later run, and so replaces these entries."""
+        if draft.records.entries or draft.records.contents:
             self.commit(draft.write(self.folder, self.run), draft.records)
             self.run += 1
-        for name in self.damaged:
-            self.index.remove(name)
-            if (path := self.folder / SHARDS / name).exists():
-                path.replace(path.with_suffix(".damaged"))
 
     def commit(self, name: str, records: Records) -> None:
-        self.index.add(name, records, stamp_of(self.folder / SHARDS / name))
+        self._update(index=None)
+        self.index.add(name, records, Shard(self.folder, name).places, stamp_of(self.folder / SHARDS / name))
+        self._update(shards={**self.manifest.shards, name: records.replaced})
+
+    def seal(self) -> None:
+        """With the index's checksum, readers can trust it without reading the shards."""
+        if self.manifest.index is None:
+            self._update(index=checksum_of(self.index.path))
+
+    def _update(self, **changes: Any) -> None:
+        if (manifest := replace(self.manifest, **changes)) != self.manifest:
+            if manifest.version == VERSION:
+                manifest.write(self.folder)
+            self.manifest = manifest
 
 
 @contextmanager
-def writing(folder: Path, manifest: Manifest) -> Iterator[Ledger]:
-    """Open a store for one job, making it if the folder is new or empty."""
+def writing(folder: Path, wanted: Manifest, options: Mapping[str, str]) -> Iterator[Ledger]:
+    """Open a store for one job, making it if the folder is new or empty. `options` are for `continued`."""
     with ExitStack() as stack:
-        try:
-            _check(folder, manifest)
+        with writes_to(folder):
+            _found(folder)
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(folder / _LOCK, blocking=False))
-            if not _check(folder, manifest):  # again, now that no other job can be making it
+            try:
+                stack.enter_context(FileLock(folder / _LOCK, blocking=False))
+            except Timeout as error:
+                raise StoreError(f"another job is writing to {folder}; wait for it to end") from error
+            found, is_written = _found(folder)  # again, now that no other job can be making it
+            manifest = continued(found, wanted, folder, options) if found else wanted
+            if manifest.version == VERSION and not (is_written and manifest == found):
                 manifest.write(folder)
-            ledger = Ledger(folder)
-        except Timeout as error:
-            raise StoreError(f"another job is writing to {folder}; wait for it to end") from error
-        except (OSError, sqlite3.Error) as error:
-            raise cannot_write(folder, error) from error
-        stack.callback(ledger.index.close)
+            stack.callback((ledger := Ledger(folder, manifest)).index.close)
+            if found and manifest.fingerprint != found.fingerprint:  # the other model's failures are not this one's
+                ledger.record(list(map(Entry, ledger.index.failures())))
         yield ledger
+        with writes_to(folder):
+            ledger.seal()
 
 
-def _check(folder: Path, manifest: Manifest) -> bool:
-    """Whether the store exists. A folder that holds anything else is refused."""
-    others = folder.exists() and any(not p.name.startswith(".") and p.name != "lost+found" for p in folder.iterdir())
-    if (folder / MANIFEST).exists():
-        Manifest.read(folder).check_same(manifest, folder)
-        return True
-    if others:
-        raise StoreError(f"{folder} is not empty and is not a store; give a new or empty folder")
-    return False
+def _found(folder: Path) -> tuple[Manifest | None, bool]:
+    """The store's manifest, and whether it was there to be read. A folder that holds anything else is refused."""
+    if not folder.exists() or all(path.name.startswith(".") or path.name == "lost+found" for path in folder.iterdir()):
+        return None, False
+    try:
+        return Manifest.read(folder), True
+    except NoManifest as error:
+        if (restored := _restored(folder)) is not None:
+            return restored, False
+        if (folder / MANIFEST).exists():
+            raise
+        raise StoreError(f"{folder} is not empty and is not a store; give a new or empty folder") from error
 
 
-def cannot_write(folder: Path, error: Exception) -> StoreError:
-    cause = getattr(error, "strerror", None) or error
-    return StoreError(f"cannot write to {folder}: {cause}. What was committed is safe; mend that and run the job again")
+def _restored(folder: Path) -> Manifest | None:
+    """A manifest from what the shards say of their store."""
+    owners: dict[str, Any] = {}
+    for name in shard_names(folder):
+        with suppress(Damaged):
+            owners[name] = Shard(folder, name).records().owner
+    if not (ids := Counter(owner["id"] for owner in owners.values() if owner)):
+        return None
+    latest = [owner for owner in owners.values() if owner and owner["id"] == ids.most_common(1)[0][0]][-1]
+    return Manifest(**latest, shards={name: [] for name, owner in owners.items() if owner is None})
+
+
+@contextmanager
+def writes_to(folder: Path) -> Iterator[None]:
+    """Say what a full disk, or the like, means for a store."""
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        cause = getattr(error, "strerror", None) or error
+        advice = "What was committed is safe; mend that and run the job again"
+        raise StoreError(f"cannot write to {folder}: {cause}. {advice}") from error

@@ -1,17 +1,26 @@
-"""store.json: what made a store. It is written once."""
+"""store.json: what made a store, and which shards it must have. It is replaced whole at each commit."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+import uuid
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from mmproj.errors import StoreError
-from mmproj.files import atomically
+from mmproj.files import atomically, parse_json
 
 MANIFEST = "store.json"
-FORMAT, VERSION = "mmproj-store", 1
+FORMAT, VERSION = "mmproj-store", 2
 
 Storage = Literal["exact", "int8"]
+
+_MAKER = ("model", "revision", "fingerprint", "settings", "storage")
+
+
+class NoManifest(StoreError):
+    """It is missing or damaged."""
 
 
 @dataclass(frozen=True)
@@ -21,34 +30,55 @@ class Manifest:
     fingerprint: str
     settings: dict[str, Any]
     storage: Storage
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    shards: Mapping[str, list[int]] = field(default_factory=dict)
+    """Each shard's name, with the marks of the keys whose earlier rows it replaced: those are stale if it is lost."""
+    index: str | None = None
+    """The checksum of the index, unless a job is writing or was cut short."""
+    version: int = VERSION
+
+    @property
+    def owner(self) -> dict[str, Any]:
+        """What each shard says of the store that it belongs to."""
+        return {name: getattr(self, name) for name in ("id", *_MAKER)}
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
         try:
-            content = json.loads((folder / MANIFEST).read_bytes())
+            content = parse_json((folder / MANIFEST).read_bytes())
             if content["format"] != FORMAT:
                 raise ValueError(f"its format is {content['format']!r}")
+            if content["version"] == 1:
+                return Manifest(**{name: content[name] for name in _MAKER}, id="", version=1)
             if content["version"] != VERSION:
                 raise StoreError(
                     f"{folder} is a store of format version {content['version']}; upgrade mmproj to open it"
                 )
-            return Manifest(**{field.name: content[field.name] for field in fields(Manifest)})
+            if content.pop("crc32") != _crc32(content):
+                raise ValueError("it does not match its checksum")
+            return Manifest(**{name: value for name, value in content.items() if name != "format"})
         except (FileNotFoundError, NotADirectoryError) as error:
-            raise StoreError(f"{folder} is not a store: it has no {MANIFEST}") from error
-        except (KeyError, OSError, TypeError, ValueError) as error:
-            raise StoreError(f"{folder} is not a store, or its {MANIFEST} is damaged ({error!r})") from error
+            raise NoManifest(f"{folder} is not a store: it has no {MANIFEST}. {_RESTORED}") from error
+        except OSError as error:
+            raise StoreError(f"{folder / MANIFEST} cannot be read: {error.strerror}") from error
+        except (KeyError, TypeError, ValueError) as error:
+            raise NoManifest(
+                f"{folder} is not a store, or its {MANIFEST} is damaged ({error!r}). {_RESTORED}"
+            ) from error
 
     def write(self, folder: Path) -> None:
+        content = {"format": FORMAT, **vars(self)}
         with atomically(folder / MANIFEST) as out:
-            out.write(json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1).encode())
+            out.write(json.dumps({**content, "crc32": _crc32(content)}).encode())
 
-    def check_same(self, other: "Manifest", folder: Path) -> None:
-        """The name and revision may differ, if the weights and all that is done with them do not."""
-        ours, theirs = ({"storage": each.storage, **each.settings} for each in (self, other))
-        changed = [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
-        differences = [f"{key} is {ours.get(key)!r} there and {theirs.get(key)!r} here" for key in changed]
-        if self.fingerprint != other.fingerprint:
-            made_by = f"{self.model} ({self.fingerprint})"
-            differences.insert(0, f"it was made with the weights of {made_by}, not {other.model} ({other.fingerprint})")
-        if differences:
-            raise StoreError(f"{folder} holds other embeddings: {'; '.join(differences[:4])}. Use another folder")
+
+_RESTORED = "If it was one, running the job again restores that file from the shards"
+
+
+def _crc32(content: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def mark_of(key: str) -> int:
+    """A key in a few bytes. If two share a mark, the worst that comes of it is one more item to redo."""
+    return zlib.crc32(key.encode())

@@ -2,10 +2,10 @@
 
 import os
 import sqlite3
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +13,11 @@ import torch
 
 from mmproj.embedding import Embedding
 from mmproj.errors import StoreError
+from mmproj.files import stamp_of
 from mmproj.store.index import INDEX, Index
-from mmproj.store.manifest import Manifest
-from mmproj.store.shard import Shard, shard_names
+from mmproj.store.manifest import MANIFEST, Manifest
+from mmproj.store.shard import SHARDS, Entry, Shard
+from mmproj.store.survey import is_current, survey, usable_index
 
 Key = str | int | os.PathLike[str]
 
@@ -40,47 +42,51 @@ class Store(Mapping[str, Embedding]):
     """Keys, in sorted order, to Embeddings. Items appear as a running job commits them."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder.absolute(), Manifest.read(folder)
-        self._dtype = {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(
-            self.manifest.settings["dtype"], torch.float32
-        )
-        self._shard = lru_cache(maxsize=256)(partial(Shard, self.folder))
-        self._index = Index(self.folder / INDEX)
-        try:
-            self._index.shards()
-        except sqlite3.DatabaseError:
-            self._rebuild_index()
+        self.folder = folder.absolute()
+        self._seen: str | None = None
+        self._head, self._shard = self.folder / MANIFEST, lru_cache(maxsize=4096)(self._open_shard)
+        self._refresh()
 
-    def _rebuild_index(self) -> None:
-        """In a temporary folder, for this reader alone."""
-        self._scratch = tempfile.TemporaryDirectory(prefix="mmproj-")
-        self._index = Index(Path(self._scratch.name, INDEX), create=True)
-        self._index.query("PRAGMA synchronous = OFF")
-        for name in shard_names(self.folder):
-            with suppress(StoreError):  # `verify` names it
-                self._index.add(name, Shard(self.folder, name).records(), None)
+    def _refresh(self) -> None:
+        """Every commit replaces the manifest. The index may then be a new file, or be current at last."""
+        if (stamp := stamp_of(self._head)) != self._seen or stamp is None:
+            self.manifest: Manifest = Manifest.read(self.folder)
+            self._index, self._seen = usable_index(self.folder, self.manifest), stamp
+
+    def _open_shard(self, name: str) -> Shard:
+        return Shard(self.folder, name, self._ask(Index.places, name))
 
     @property
     def failures(self) -> dict[str, str]:
         """The keys that gave no embedding, each with the cause."""
+        self._refresh()
         return self._ask(Index.failures)
 
     def __getitem__(self, key: Key) -> Embedding:
-        entry = self._ask(Index.entry, key_text(key))
-        if entry is None or entry.content is None:
+        if (entry := self._entry(key)) is None or entry.content is None:
             raise KeyError(f"{key} failed: {entry.failure}" if entry and entry.failure else key)
         if (found := self._ask(Index.content, entry.content)) is None:
             raise StoreError(f"the shard that held {key} is lost; run the job again")
-        return self._shard(found[1]).embedding(found[0], self._dtype, self.manifest.fingerprint)
+        dtype = getattr(torch, self.manifest.settings["dtype"])
+        return self._shard(found[1]).embedding(found[0], dtype, self.manifest.fingerprint)
+
+    def _entry(self, key: Key) -> Entry | None:
+        """A file is also found under its path as it was typed, such as ./a.png or ~/a.png."""
+        self._refresh()
+        if (entry := self._ask(Index.entry, key_text(key))) is None and isinstance(key, str | os.PathLike):
+            entry = self._ask(Index.entry, key_text(Path(os.path.expanduser(key))))  # noqa: PTH111
+            return entry if entry and (entry.stamp or entry.failure) else None
+        return entry
 
     def __contains__(self, key: Any) -> bool:
-        entry = self._ask(Index.entry, key_text(key))
-        return entry is not None and entry.content is not None
+        return (entry := self._entry(key)) is not None and entry.content is not None
 
     def __iter__(self) -> Iterator[str]:
+        self._refresh()
         return self._index.keys()
 
     def __len__(self) -> int:
+        self._refresh()
         return self._ask(Index.count)
 
     def _ask(self, question: Any, *args: str) -> Any:
@@ -90,23 +96,27 @@ class Store(Mapping[str, Embedding]):
             raise StoreError(f"{self._index.path} cannot be read ({error}); if it is damaged, delete it") from error
 
     def verify(self) -> Report:
-        """Check every byte of every shard. Damaged ones are marked, if that is allowed, for the next job to redo."""
-        damaged, names = {}, sorted({*self._ask(Index.shards), *shard_names(self.folder)})
-        for name in names:
-            try:
-                Shard(self.folder, name).verified()
-            except StoreError as error:
-                damaged[name] = str(error).partition("; run")[0]
-                with suppress(sqlite3.DatabaseError):
-                    self._index.mark(name, None)
-        if (verdict := self._ask(Index.query, "PRAGMA quick_check")) != [("ok",)]:
-            raise StoreError(f"{self._index.path} is damaged ({verdict[0][0]}); delete it, and it will be rebuilt")
+        """Check that every shard is there, is this store's, and has every byte right. The index is not relied on.
+
+        A damaged shard is touched, if that is allowed, so that the next job looks at it.
+        """
+        manifest, shared = Manifest.read(self.folder), Index(self.folder / INDEX)
+        is_trusted = is_current(shared, manifest, self.folder) and shared.is_sound()
+        if is_trusted and manifest.version == 1:  # its index is all that lists its shards
+            manifest = replace(manifest, shards={name: [] for name in shared.shards()})
+        # Without a checksum a job may be building it. One that SQLite cannot open is as good as deleted.
+        is_stale = not is_trusted and manifest.index and shared.is_sound()
+        shared.close()
+        index, damaged = survey(self.folder, manifest, every_byte=True)
+        for name in damaged:
+            with suppress(OSError):
+                os.utime(self.folder / SHARDS / name)
+        if is_stale:
+            damaged[INDEX] = f"{INDEX} is stale or damaged, so it is not used"
         totals = "SELECT modality, count(*), sum(tokens) FROM entries JOIN contents ON content = id GROUP BY modality"
-        rows = self._ask(Index.query, totals)
+        rows, shards = index.query(totals), len({*index.shards(), *damaged} - {INDEX})
         nbytes = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
-        return Report(
-            {kind: count for kind, count, _ in rows}, sum(row[2] for row in rows), len(names), nbytes, damaged
-        )
+        return Report({kind: count for kind, count, _ in rows}, sum(row[2] for row in rows), shards, nbytes, damaged)
 
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.folder,)
@@ -116,4 +126,5 @@ class Store(Mapping[str, Embedding]):
 
 
 def open_store(folder: str | os.PathLike[str]) -> Store:
+    """The store in a folder, as a Mapping of key to Embedding. Raises StoreError if the folder holds none."""
     return Store(Path(folder).expanduser())

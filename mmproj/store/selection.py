@@ -1,15 +1,22 @@
 """Which inputs a job takes, as what, and each key only once."""
 
+import re
 import sqlite3
+import zipfile
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from mmproj.config import Modality
 from mmproj.errors import MediaError
-from mmproj.media.kinds import OtherKind, choose_kind, named_like_media
-from mmproj.store.inputs import Input
+from mmproj.media.kinds import OtherKind, choose_kind, named_like_media, starts_like_media
+from mmproj.media.source import opened
+from mmproj.store.inputs import Input, repeated
+
+_ARCHIVES = re.compile(r"\.(7z|cbz|rar|tar|tar\.\w+|tgz|zip)$", re.IGNORECASE)
+_ARCHIVED = "it is an archive that mmproj does not unpack; unpack it, or give its files as a tar of their own"
 
 
 class Selection(NamedTuple):
@@ -21,34 +28,47 @@ class Selection(NamedTuple):
         """Goes into a file's stamp, since a video that was taken for its sound is not the same input."""
         return f":{self.only}" if self.only else ""
 
-    def modality_of(self, each: Input) -> Modality | None:
+    def modality_of(self, each: Input, was_media: bool = False) -> Modality | None:
         """None to pass it over: a caption among pictures, or another kind than the one that was asked for."""
-        if each.failure:
+        if each.failure and not each.found:
             raise MediaError(each.failure)
         try:
-            return choose_kind(each.source, (self.only,) if self.only else self.modalities)
+            modality = choose_kind(each.source, (self.only,) if self.only else self.modalities)
         except OtherKind:
             if self.only:
                 return None
             raise
         except MediaError as error:
-            if each.found and not named_like_media(each.key) and not error.__cause__:
+            if each.found and not error.__cause__ and not was_media and not _seems_media(each):
                 return None
-            raise
+            raise MediaError(each.failure or _ARCHIVED * _holds_media(each) or error) from error.__cause__
+        if each.failure:
+            raise MediaError(each.failure)
+        return modality
+
+
+def _seems_media(each: Input) -> bool:
+    return named_like_media(each.key) or starts_like_media(each.source) or _holds_media(each)
+
+
+def _holds_media(each: Input) -> bool:
+    """Whether it is an archive that is not unpacked here, and may have media in it."""
+    if each.key.lower().endswith((".zip", ".cbz")):
+        with suppress(MediaError, OSError, zipfile.BadZipFile), opened(each.source) as file:
+            return any(map(named_like_media, zipfile.ZipFile(file).namelist()))
+    return bool(_ARCHIVES.search(each.key))
 
 
 def once_each(inputs: Iterable[Input]) -> Iterator[Input]:
     """A file that is named twice is taken once. Other media under a key that was used is a failure of its own."""
+    repeats = Counter[str]()
     with closing(sqlite3.connect("", check_same_thread=False)) as seen:  # on disk, so that memory stays flat
-        seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY, path BLOB) WITHOUT ROWID")
+        seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY, file BLOB) WITHOUT ROWID")
         for each in inputs:
-            path = bytes(each.source) if isinstance(each.source, Path) else None
-            if (
-                each.source is None
-                or seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (each.key, path)).rowcount
-            ):
+            file = bytes(each.source) + str(each.stamp).encode() if isinstance(each.source, Path) else None
+            is_end = each.source is None and not each.failure
+            if is_end or seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (each.key, file)).rowcount:
                 yield each
-            elif path is None or seen.execute("SELECT path FROM seen WHERE key = ?", (each.key,)).fetchone() != (path,):
-                yield Input(
-                    f"{each.key} (again)", failure="its key was already used in this job, and the first was kept"
-                )
+            elif file is None or seen.execute("SELECT file FROM seen WHERE key = ?", (each.key,)).fetchone() != (file,):
+                repeats[each.key] += 1
+                yield repeated(each.key, repeats[each.key], "the first was kept")

@@ -1,28 +1,36 @@
-"""A shard: an immutable safetensors file of rows, with the records that say what they are.
+"""A shard: an immutable safetensors file of rows, with the records that say what they are and whose.
 
 Its name holds a digest of its header and records, and the records hold a checksum of each item's rows.
 """
 
 import hashlib
 import json
+import math
+import os
 import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mmproj.config import Modality
 from mmproj.embedding import Embedding
 from mmproj.errors import StoreError
-from mmproj.files import atomically, safetensors_preamble
+from mmproj.files import atomically, parse_json, safetensors_preamble
 
 SHARDS = "shards"
-_DTYPES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int8: "I8", torch.uint8: "U8"}
+_NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int8: "I8", torch.uint8: "U8"}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _LAYOUT = ("grid", "tiles", "times", "duration")
+
+
+class Damaged(StoreError):
+    """A shard is lost, or its bytes are not those that were written. One that may not be read is not damaged."""
 
 
 class Entry(NamedTuple):
@@ -50,48 +58,48 @@ class Content(NamedTuple):
 class Records(NamedTuple):
     entries: list[Entry]
     contents: list[Content]
+    replaced: list[int]
+    """The marks of the keys that had other rows before."""
+    owner: Mapping[str, Any] | None
+    """None in format 1."""
 
 
 class Draft:
     """A shard that is being filled."""
 
-    def __init__(self, int8: bool) -> None:
-        self.records, self.nbytes, self._int8 = Records([], []), 0, int8
+    def __init__(self, owner: Mapping[str, Any]) -> None:
+        self.records, self.nbytes, self._int8 = Records([], [], [], owner), 0, owner["storage"] == "int8"
         self._parts: dict[str, list[Tensor]] = defaultdict(list)
         self._rows: dict[str, int] = defaultdict(int)
 
     def add(self, id: str, embedding: Embedding) -> None:
         """The embedding must be on the host."""
-        modality, levels = embedding.modality, embedding.levels
+        levels, layout = embedding.levels, {name: getattr(embedding, name) for name in _LAYOUT}
         rows = torch.cat(levels) if embedding.deepstack else embedding.tensor
-        parts = (
-            {modality: rows}
-            if not self._int8
-            else dict(zip((modality, f"{modality}.scale"), _quantised(rows), strict=True))
-        )
-        layout = {name: getattr(embedding, name) for name in _LAYOUT}
-        checksum = _crc32(list(parts.values()))
-        self.records.contents.append(
-            Content(id, modality, self._rows[modality], len(embedding), len(levels), checksum, layout)
-        )
-        self._rows[modality] += len(rows)
-        for name, part in parts.items():
+        parts = _quantised(rows) if self._int8 else [rows]
+        self.add_stored(Content(id, embedding.modality, 0, len(embedding), len(levels), _crc32(parts), layout), parts)
+
+    def add_stored(self, content: Content, parts: Sequence[Tensor]) -> None:
+        """Rows as a shard holds them, and then any scales."""
+        self.records.contents.append(content._replace(start=self._rows[content.modality]))
+        self._rows[content.modality] += len(parts[0])
+        for name, part in zip((content.modality, f"{content.modality}.scale"), parts, strict=False):
             self._parts[name].append(part)
             self.nbytes += part.nbytes
 
     def write(self, folder: Path, run: int) -> str:
         """The parts go to the file one by one: joining them first would copy the whole shard."""
-        records = {kind: [record._asdict() for record in each] for kind, each in self.records._asdict().items()}
-        text = bytearray(json.dumps(records, separators=(",", ":")).encode())
-        named = {**self._parts, "records": [torch.frombuffer(text, dtype=torch.uint8)]}
-        tensors = sorted(named.items(), key=lambda pair: -pair[1][0].itemsize)  # keeps every tensor aligned
+        listed = {kind: [each._asdict() for each in getattr(self.records, kind)] for kind in ("entries", "contents")}
+        text = json.dumps(self.records._asdict() | listed, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        # The records come first, so that a file that is cut short keeps them. This order keeps every tensor aligned.
+        tensors = [("records", [torch.frombuffer(bytearray(text), dtype=torch.uint8)])]
+        tensors += sorted(self._parts.items(), key=lambda pair: -pair[1][0].itemsize)
         header, offset = {}, 0
         for name, parts in tensors:
             end, shape = offset + sum(part.nbytes for part in parts), [sum(map(len, parts)), *parts[0].shape[1:]]
-            header[name], offset = (
-                {"dtype": _DTYPES[parts[0].dtype], "shape": shape, "data_offsets": [offset, end]},
-                end,
-            )
+            header[name] = {"dtype": _NAMES[parts[0].dtype], "shape": shape, "data_offsets": [offset, end]}
+            offset = end
         preamble = safetensors_preamble(header)
         name = f"{run:06}-{_digest(preamble, text)}.safetensors"
         with atomically(folder / SHARDS / name) as out:
@@ -99,60 +107,94 @@ class Draft:
         return name
 
 
-class Shard:
-    """A shard, mapped into memory."""
+Places = Mapping[str, Sequence[Any]]
+"""For each tensor of a shard: its dtype's name, the shape of a row, and the byte at which it starts."""
 
-    def __init__(self, folder: Path, name: str) -> None:
+
+class Shard:
+    """Reads by offset and not through safetensors, which refuses a whole file for one wrong byte or a missing end.
+
+    With `places` from the index, rows can be read even where the header is damaged.
+    """
+
+    def __init__(self, folder: Path, name: str, places: Places | None = None) -> None:
         self.name, self._path = name, folder / SHARDS / name
-        try:
-            self._file = safe_open(self._path, framework="pt")
-        except (OSError, SafetensorError) as error:
-            raise self._damage(str(error)) from error
+        if places is not None:
+            self.places = places
+
+    @cached_property
+    def places(self) -> Places:
+        return self._head[0]
 
     def records(self) -> Records:
-        with self._path.open("rb") as file:
-            preamble = (length := file.read(8)) + file.read(int.from_bytes(length, "little"))
-        text = bytes(_bytes(self._tensor("records", slice(None))))
+        found = json.loads(self._head[1])
+        entries, contents = (
+            [Entry(**each) for each in found["entries"]],
+            [Content(**each) for each in found["contents"]],
+        )
+        return Records(entries, contents, found.get("replaced", []), found.get("owner"))
+
+    @cached_property
+    def _head(self) -> tuple[Places, bytes]:
+        with self._opened() as file:
+            size = os.fstat(file.fileno()).st_size
+            preamble = (length := file.read(8)) + file.read(min(int.from_bytes(length, "little"), size))
+            try:
+                header = parse_json(preamble[8:])
+                start, stop = header["records"]["data_offsets"]
+                file.seek(len(preamble) + min(max(start, 0), size))
+                text = file.read(min(max(stop - start, 0), size))
+            except (KeyError, TypeError, ValueError) as error:
+                raise self._damage("its header cannot be parsed") from error
         if not self.name.endswith(f"-{_digest(preamble, text)}.safetensors"):
             raise self._damage("its records do not match its name")
-        found = json.loads(text)
-        return Records([Entry(**each) for each in found["entries"]], [Content(**each) for each in found["contents"]])
+        places = {n: (t["dtype"], t["shape"][1:], len(preamble) + t["data_offsets"][0]) for n, t in header.items()}
+        return places, text
 
     def verified(self) -> Records:
         """Its records, once every byte has been checked."""
         for content in (records := self.records()).contents:
-            self._parts(content)
+            self.stored(content)
         return records
 
     def embedding(self, content: Content, dtype: torch.dtype, fingerprint: str) -> Embedding:
-        """In memory of its own, so that changing it changes no later read."""
-        rows, *scales = self._parts(content)
-        rows = (rows * scales[0][:, None]).to(dtype) if scales else rows.clone()
+        rows, *scales = self.stored(content)
+        rows = (rows * scales[0][:, None]).to(dtype) if scales else rows
         tensor, *deepstack = rows.chunk(content.levels) if content.levels > 1 else (rows,)
         layout: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in content.layout.items()}
         return Embedding(tensor, content.modality, **layout, deepstack=tuple(deepstack), fingerprint=fingerprint)
 
-    def _parts(self, content: Content) -> list[Tensor]:
-        rows = slice(content.start, content.start + content.tokens * content.levels)
-        parts = [self._tensor(content.modality, rows)]
-        if parts[0].dtype == torch.int8:
-            parts.append(self._tensor(f"{content.modality}.scale", rows))
+    def stored(self, content: Content) -> list[Tensor]:
+        """One item's rows, and then any scales, once they have matched their checksum."""
+        parts, names = [], (content.modality, f"{content.modality}.scale")
+        with self._opened() as file:
+            for dtype, row, first in (self.places[name] for name in names if name in self.places):
+                part = torch.empty((content.tokens * content.levels, *row), dtype=_DTYPES[dtype], device="cpu")
+                file.seek(first + content.start * math.prod(row) * part.itemsize)
+                if file.readinto(_bytes(part)) < part.nbytes:  # type: ignore[attr-defined]
+                    raise self._damage("it is cut short")
+                parts.append(part)
         if _crc32(parts) != content.crc32:
             raise self._damage("some rows do not match their checksum")
         return parts
 
-    def _tensor(self, name: str, rows: slice) -> Tensor:
+    @contextmanager
+    def _opened(self) -> Iterator[BinaryIO]:
         try:
-            return self._file.get_slice(name)[rows]
-        except SafetensorError as error:
-            raise self._damage(str(error)) from error
+            with self._path.open("rb") as file:
+                yield file
+        except FileNotFoundError as error:
+            raise self._damage("it is missing") from error
+        except OSError as error:
+            raise StoreError(f"shard {self.name} cannot be read ({error.strerror})") from error
 
-    def _damage(self, cause: str) -> StoreError:
-        return StoreError(f"shard {self.name} is damaged ({cause}); run `mmproj verify`, and then the job again")
+    def _damage(self, cause: str) -> Damaged:
+        return Damaged(f"shard {self.name} is damaged ({cause}); run `mmproj verify`, and then the job again")
 
 
 def shard_names(folder: Path) -> list[str]:
-    return sorted(path.name for path in (folder / SHARDS).glob("[0-9]*-*.safetensors"))
+    names = (path.name for path in (folder / SHARDS).glob("*-*.safetensors"))
+    return sorted(name for name in names if name.partition("-")[0].isdecimal())
 
 
 def run_of(name: str) -> int:
@@ -160,9 +202,9 @@ def run_of(name: str) -> int:
     return int(name.partition("-")[0])
 
 
-def _quantised(rows: Tensor) -> tuple[Tensor, Tensor]:
+def _quantised(rows: Tensor) -> list[Tensor]:
     scales = rows.float().abs().amax(1).div(127).clamp(min=torch.finfo(torch.float32).tiny)
-    return (rows / scales[:, None]).round().to(torch.int8), scales
+    return [(rows / scales[:, None]).round().to(torch.int8), scales]
 
 
 def _bytes(tensor: Tensor) -> memoryview:
@@ -176,5 +218,5 @@ def _crc32(parts: Sequence[Tensor]) -> int:
     return checksum
 
 
-def _digest(preamble: bytes, records: bytes | bytearray) -> str:
+def _digest(preamble: bytes, records: bytes) -> str:
     return hashlib.sha256(preamble + records).hexdigest()[:32]
