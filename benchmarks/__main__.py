@@ -45,7 +45,7 @@ args = parser.parse_args(namespace=argparse.Namespace(started=time.monotonic()))
 torch.backends.mkldnn.enabled = not args.no_onednn
 if args.quick:
     args.dtypes, args.offline = ["bfloat16"], True
-    args.sections = args.sections or ["bulk", "encoding", *["towers"] * (args.device == "cuda")]
+    args.sections = args.sections or ["bulk", *["towers"] * (args.device == "cuda"), "encoding"]
 
 if len(args.sections) != 1 and not args.quick:
     # A process each, so that no section inherits another's heap, or forks beside its runtimes' threads.

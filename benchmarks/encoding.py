@@ -84,7 +84,7 @@ GPU_CASES = [
     if name in names
     for source in sources
 ]
-QUICK_SECONDS = 360
+QUICK_SECONDS = 330
 """The quick form starts no row after this."""
 DEFAULT_PEERS = {
     "cpu": ["transformers", "mmproj"],

@@ -1,16 +1,15 @@
 import copy
 import os
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from hypothesis import HealthCheck, settings
 
 import mmproj
 from mmproj.store import job
 from tests.datasets import SMALL, write_pictures
-from tests.stock import Stock
 from tests.tiny import TINY
 
 settings.register_profile(
@@ -19,8 +18,7 @@ settings.register_profile(
 settings.load_profile("quick")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels through numpy
-transformers.logging.set_verbosity_error()
-transformers.logging.disable_progress_bar()
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 
 
 def pytest_collection_modifyitems(items):
@@ -32,6 +30,8 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """From a name in TINY, the folder of that checkpoint. Tests must not change it."""
+    if prepared := os.environ.get("MMPROJ_PREPARED"):
+        return Path(prepared).joinpath
     return cache(lambda name: TINY[name].write(tmp_path_factory.mktemp(name)))
 
 
@@ -44,7 +44,9 @@ def front(tiny):
 @pytest.fixture(scope="session")
 def stock(tiny):
     """From a name in TINY, transformers' whole pipeline."""
-    return cache(lambda name: Stock(tiny(name), getattr(transformers, TINY[name].model)))
+    from tests.stock import Stock, tf
+
+    return cache(lambda name: Stock(tiny(name), getattr(tf, TINY[name].model)))
 
 
 @pytest.fixture(scope="session")

@@ -99,6 +99,7 @@ def loads_right(front):
 
 @pytest.mark.parametrize("shard_size", ["1GB", "60KB"])
 def test_only_the_front_ends_bytes_are_fetched(hub, tmp_path, loads_right, shard_size):
+    pytest.importorskip("transformers")
     hub.commits[FIRST] = folder = TINY["llava-odd"].write(tmp_path / "repo", max_shard_size=shard_size)
     assert loads_right()
     graph = mmproj.build_vision_projection_graph(mmproj.load_config(folder))

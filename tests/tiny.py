@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers as tf
 
 from tests import vocabulary
 from tests.vocabulary import IDS
@@ -38,6 +37,9 @@ class Tiny:
         ]
 
     def write(self, folder, **saving):
+        import transformers as tf  # the table below is also read where it is not installed
+
+        tf.logging.disable_progress_bar()
         kind = getattr(tf, self.model)
         randomised(kind(kind.config_class(**json.loads(json.dumps(self.config))))).save_pretrained(folder, **saving)
         parts = {name: getattr(tf, part)(**settings) for name, (part, settings) in self.parts.items()}

@@ -2,7 +2,6 @@
 
 import base64
 
-import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 _BYTES = sorted(pre_tokenizers.ByteLevel.alphabet())
@@ -40,6 +39,8 @@ def _template(bos="", **marks):
 
 
 def _tokenizer(spellings, named=None, more=(), adds_bos=False):
+    import transformers as tf
+
     tokens = {role: f"<{role}_>" for role in _ROLES} | {"turn": "<turn>"} | spellings
     vocabulary = {token: number for number, token in enumerate([*_BYTES, *map("".join, _MERGES)])}
     core = Tokenizer(models.BPE(vocabulary, _MERGES))
