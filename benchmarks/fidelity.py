@@ -5,7 +5,6 @@ import tempfile
 import textwrap
 from pathlib import Path
 
-import av
 import numpy as np
 import skimage.data
 import torch
@@ -33,6 +32,8 @@ def _page(number):
 
 def _with_repeated_chroma(jpeg):
     """A 4:2:0 JPEG whose colour samples are each used four times, as in torchvision's nvJPEG, and not interpolated."""
+    import av  # the quick benchmark runs without it
+
     with av.open(io.BytesIO(jpeg)) as file:
         planes = next(file.decode()).planes
     luma, *chroma = (np.frombuffer(p, np.uint8).reshape(p.height, -1)[:, : p.width].astype(float) for p in planes)

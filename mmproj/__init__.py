@@ -22,7 +22,7 @@ from mmproj.frontend import FrontEnd, load, load_config, load_prompter
 from mmproj.hir import ProjectionGraph
 from mmproj.inspection import graph_inputs, summary
 from mmproj.media import Video, load_audio, load_image, load_video
-from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower
+from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower, restore_tower
 from mmproj.runtime import Plan, bind, compare, profile, transform
 from mmproj.store import Store, open_store
 from mmproj.stream import AudioStream
@@ -70,6 +70,7 @@ __all__ = [
     "open_checkpoint",
     "open_store",
     "profile",
+    "restore_tower",
     "save_graph",
     "summary",
     "transform",

@@ -14,34 +14,18 @@ from torch import Tensor
 
 from mmproj.config import Modality
 from mmproj.embedding import Embedding
-from mmproj.errors import CheckpointError
 from mmproj.frontend import FrontEnd, load
 from mmproj.media import load_audio, load_image
 from mmproj.media.kinds import choose_kind
 from mmproj.media.pixels import rgb
 from mmproj.media.source import blaming
 from mmproj.media.video import open_video
+from mmproj.prompt.towerless import load_tower
 
 _PROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
 _WINDOWED = ("whisper", "qwen2_audio")
 _INT8_BOUND = 0.045
 """The relative error at a cosine of 0.999."""
-
-
-def without_lm(config: Any) -> Any:
-    """Shrink a config's LM to one thin layer, so that the model takes little more memory than its front end."""
-    if config.model_type == "whisper":
-        return config
-    text = config.get_text_config()
-    smaller = {"num_hidden_layers": 1, "vocab_size": 8, "vocab_size_per_layer_input": 8, "intermediate_size": 8}
-    smaller |= {"moe_intermediate_size": 8, "num_kv_shared_layers": 0, "pad_token_id": 0}
-    settings = text.to_dict()
-    settings |= {key: value for key, value in smaller.items() if settings.get(key) is not None}
-    if settings.get("layer_types"):
-        settings["layer_types"] = ["full_attention"]
-    settings.pop("per_layer_config", None)
-    config.text_config = type(text).from_dict(settings)
-    return config
 
 
 class Reference:
@@ -54,20 +38,7 @@ class Reference:
     def load(
         model: str | os.PathLike[str], dtype: torch.dtype = torch.float32, revision: str | None = None, **options: Any
     ) -> "Reference":
-        config = without_lm(transformers.AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False))
-        vars(config).pop("quantization_config", None)
-        loaded, report = transformers.AutoModel.from_pretrained(
-            model,
-            config=config,
-            dtype=dtype,
-            revision=revision,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            use_safetensors=True,
-        )
-        random = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-        if random := [key for key in random if not key.startswith(("language_model.", "text_model.", "decoder."))]:
-            raise CheckpointError(f"transformers cannot load {min(random)} from {model}, so there is no reference")
+        loaded = load_tower(model, dtype, revision)
         return Reference(loaded, _Processors(model, revision, options), options.get("trim_padding", False))
 
     @torch.no_grad()

@@ -1,5 +1,6 @@
 """Binding, phases, batching and threads."""
 
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -239,7 +240,7 @@ def test_padded_shapes_give_the_same_result(front, monkeypatch, name, dtype, bou
     items = [photo(300, 420), photo(50, 70)] if "vl" in name else [(voice(count), 16_000) for count in (333_333, 9000)]
     results = []
     for most in (10**9, 0):
-        monkeypatch.setattr(shapes, "_exact", set())
+        monkeypatch.setattr(shapes, "_exact", defaultdict(set))
         monkeypatch.setattr(shapes, "MOST_EXACT", most)
         results.append(torch.cat([each.tensor for each in ours.encode("image" if "vl" in name else "audio", items)]))
     assert error(*results) < bound

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers as tf
+from safetensors.torch import load_file
 from torch import distributed, nn
 
 import mmproj
@@ -116,3 +117,27 @@ def test_ddp_gives_the_same_gradients(front, lm, tmp_path, name):
     finally:
         distributed.destroy_process_group()
     assert error(*(torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (plain, wrapped))) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["llava-odd", "smolvlm", "gemma4", "qwen3_vl", "voxtral"])
+def test_a_model_without_its_tower_saves_a_whole_checkpoint(tiny, lm, tmp_path, name):
+    model, wanted = copy.deepcopy(lm(name)), load_file(tiny(name) / "model.safetensors")
+    for folder, state in ((tmp_path / "own", None), (tmp_path / "gathered", model.state_dict())):
+        model.save_pretrained(folder, state_dict=state)
+        saved = load_file(folder / "model.safetensors")
+        assert saved.keys() == wanted.keys() and all(saved[key].equal(wanted[key]) for key in wanted)
+    assert model.state_dict().keys() == lm(name).state_dict().keys()
+
+
+def test_a_tower_is_restored_only_from_its_own_weights(tiny, stock, lm, tmp_path):
+    model, other = copy.deepcopy(lm("llava-odd")), copy.deepcopy(stock("llava-odd").model)
+    model.name_or_path = str(tmp_path / "moved")
+    with pytest.raises(mmproj.CheckpointError, match="restore_tower"):
+        model.save_pretrained(tmp_path / "broken")
+    other.model.multi_modal_projector.linear_1.weight.data *= 2
+    other.save_pretrained(tmp_path / "other")
+    with pytest.raises(mmproj.CheckpointError, match="does not hold the tower that was dropped"):
+        mmproj.restore_tower(model, tmp_path / "other")
+    messages, restored = conversations("llava-odd")[1], mmproj.restore_tower(model, tiny("llava-odd"))
+    assert logits(restored, stock("llava-odd").inputs([messages])).equal(alone(stock("llava-odd"), messages))
+    assert not (tmp_path / "broken").exists()

@@ -4,6 +4,6 @@ from mmproj.prompt.batch import Batch
 from mmproj.prompt.collator import Collator
 from mmproj.prompt.prompt import Prompt
 from mmproj.prompt.prompter import Prompter
-from mmproj.prompt.towers import drop_tower
+from mmproj.prompt.towerless import drop_tower, restore_tower
 
-__all__ = ["Batch", "Collator", "Prompt", "Prompter", "drop_tower"]
+__all__ = ["Batch", "Collator", "Prompt", "Prompter", "drop_tower", "restore_tower"]

@@ -1,16 +1,14 @@
-"""A transformers model's own tower, which prompts never run: knowing it for the front end's, and freeing it."""
+"""A transformers model's own tower, which prompts never run: knowing it for the front end's, or not."""
 
 import re
 from collections.abc import Mapping, Sequence
 from itertools import chain
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from mmproj.errors import PromptError
-
-Model = TypeVar("Model", bound=nn.Module)
 
 _SAMPLED = 512
 _ADAPTED = re.compile(r"\.(base_layer|original_module|parametrizations)(?=\.)")
@@ -60,7 +58,7 @@ class TowerSample:
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
     found: dict[str, Tensor] = dict(chain(model.named_parameters(), model.named_buffers()))
     for path, module in model.named_modules():
-        if isinstance(module, _Dropped):
+        if isinstance(module, Dropped):
             found |= {f"{path}.{name}": sample for name, sample in module.samples.items()}
     return found
 
@@ -83,7 +81,7 @@ def _is_rounded(ours: Tensor, theirs: Tensor) -> bool:
     return bool(alike.all())
 
 
-class _Dropped(nn.Module):
+class Dropped(nn.Module):
     """Stands in a tower's place. It keeps a sample, so that prompts can still tell whose it was."""
 
     def __init__(self, tower: nn.Module, device: torch.device) -> None:
@@ -93,6 +91,12 @@ class _Dropped(nn.Module):
             for name, tensor in _tensors(tower).items()
         }
         self.anchor = nn.Buffer(torch.empty(0, device=device), persistent=False)
+
+    def was(self, tower: nn.Module) -> bool:
+        """Whether this is the tower that was dropped."""
+        theirs = Dropped(tower, self.device).samples
+        pairs = ((ours, theirs.get(name)) for name, ours in self.samples.items() if len(ours))
+        return all(b is not None and a.shape == b.shape and _is_rounded(a.float(), b.float()) for a, b in pairs)
 
     @property
     def device(self) -> torch.device:
@@ -107,17 +111,3 @@ def input_device(model: Any) -> torch.device:
     """Where a model's ids go. A token table that `device_map` offloads has no device of its own."""
     parameters = chain(model.get_input_embeddings().parameters(), model.parameters())
     return next((each.device for each in parameters if not each.is_meta), torch.device("cpu"))
-
-
-def drop_tower(model: Model) -> Model:
-    """Remove the towers and projectors from a transformers model, in place. What it saves then lacks them too."""
-    base: Any = model.base_model
-    children = dict(base.named_children())
-    if not (towers := children.keys() - {"language_model", "text_model"}) < children.keys():
-        raise PromptError(
-            f"{type(model).__name__} is no multimodal transformers model; drop the tower before wrapping it"
-        )
-    for name in towers:
-        if not isinstance(children[name], _Dropped):
-            setattr(base, name, _Dropped(children[name], input_device(base)))
-    return model

@@ -52,7 +52,9 @@ def _centred(k: Tensor) -> Tensor:
 
 
 def _attend_short(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-    if q.dtype == torch.float32 or not runs_exactly(("batched", q.shape)):  # float32 does not go through oneDNN
+    if q.dtype == torch.float32 or not runs_exactly(
+        ("short", *q.shape[1::2]), q.shape
+    ):  # float32 does not go through oneDNN
         out.copy_(F.scaled_dot_product_attention(q.float(), k.float(), v.float(), scale=scale))
     else:
         scores = _scaled(q, scale) @ _centred(k).mT
@@ -69,11 +71,11 @@ def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
     exact = q.dtype == torch.float32
     factor = scale * math.log2(math.e) if exact else scale
     span = rounded(length, ("keys", width, q.dtype), 4 * length * width * heads)
-    queries, keys, values = _scaled(q, factor), padded(_centred(k), span, 1), padded(v, span, 1).contiguous().mT
-    totals, sums = q.new_empty(q.shape), q.new_empty((heads, length))
+    queries, keys, values = (padded(x, span, 1) for x in (_scaled(q, factor), _centred(k), v))
+    totals, sums, values = torch.empty_like(queries), q.new_empty((heads, span)), values.contiguous().mT
     offsets = q.new_full((span,), 0 if exact else -_OFFSET)
     offsets[length:] = _NO_WEIGHT
-    blocks = even_blocks(length, _SCORE_BYTES / (length * q.itemsize))
+    blocks = even_blocks(span, _SCORE_BYTES / (span * q.itemsize))
     for head in range(heads):
         for rows in blocks:
             if exact:
@@ -83,7 +85,7 @@ def _attend(scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
             torch.sum(weights, -1, out=sums[head, rows])
             totals[head, rows] = product(weights, values[head])
             del weights  # so that the next scores take its place in the cache
-    torch.div(totals, sums[..., None], out=out)
+    torch.div(totals[:, :length], sums[:, :length, None], out=out)
     for head, largest in enumerate(sums.amax(1).tolist()):
         if not largest < (2.0**100 if exact else 2.0**-9):
             one = (None, slice(head, head + 1))

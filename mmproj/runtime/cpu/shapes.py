@@ -1,9 +1,10 @@
 """Keeping the shapes that reach oneDNN few.
 
 It compiles a kernel of over half a megabyte for each new shape, and keeps a thousand of them. So the first shapes
-that a process meets run as they are, which covers any model of fixed sizes, and later ones are padded to a few.
+that a layer meets run as they are, which covers any model of fixed sizes, and later ones are padded to a few.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 import torch
@@ -11,23 +12,23 @@ from torch import Tensor
 
 from mmproj.runtime.buckets import bucket
 
-MOST_EXACT = 96
+MOST_EXACT = 12
 _FREE_FLOPS = 10**8
 """Padding that costs less than this takes less time than compiling would."""
 
-_exact: set[Hashable] = set()
+_exact = defaultdict[Hashable, set[Hashable]](set)
 
 
-def runs_exactly(shape: Hashable) -> bool:
+def runs_exactly(kernel: Hashable, shape: Hashable) -> bool:
     """The answer for a shape never changes, and so neither do its results."""
-    if len(_exact) < MOST_EXACT:
-        _exact.add(shape)
-    return shape in _exact
+    if len(exact := _exact[kernel]) < MOST_EXACT:
+        exact.add(shape)
+    return shape in exact
 
 
 def rounded(rows: int, kernel: Hashable, row_flops: int) -> int:
     """How many rows to give a kernel that has work for `rows`."""
-    return rows if runs_exactly((rows, kernel)) else bucket(rows, max(_FREE_FLOPS // row_flops, 16))
+    return rows if runs_exactly(kernel, rows) else bucket(rows, max(_FREE_FLOPS // row_flops, 16))
 
 
 def padded(x: Tensor, rows: int, axis: int = 0) -> Tensor:

@@ -1,0 +1,112 @@
+"""A transformers model without its tower, and getting that back."""
+
+import copy
+import os
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from mmproj.errors import CheckpointError, PromptError
+from mmproj.prompt.towers import Dropped, input_device
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_LM_PARTS = ("language_model", "text_model", "decoder")
+
+
+def drop_tower(model: Model) -> Model:
+    """Free the towers and projectors of a transformers model, in place.
+
+    Its `save_pretrained` still writes a whole checkpoint: it reads the tower again from where the model was loaded.
+    """
+    base: Any = model.base_model
+    children = dict(base.named_children())
+    if not (towers := children.keys() - {"language_model", "text_model"}) < children.keys():
+        raise PromptError(
+            f"{type(model).__name__} is no multimodal transformers model; drop the tower before wrapping it"
+        )
+    for name in towers - _dropped(model).keys():
+        setattr(base, name, Dropped(children[name], input_device(base)))
+    vars(model)["save_pretrained"] = partial(_save_whole, model)
+    return model
+
+
+def restore_tower(lm: Model, model: str | os.PathLike[str], revision: str | None = None) -> Model:
+    """Undo `drop_tower`, with the weights of `model`: a folder or a Hub id. Other weights than its own are refused."""
+    for name, tower in _towers_for(lm, model, revision).items():
+        setattr(lm.base_model, name, tower.to(input_device(lm)))
+    vars(lm).pop("save_pretrained", None)
+    return lm
+
+
+def _dropped(lm: Any) -> dict[str, Dropped]:
+    return {name: child for name, child in lm.base_model.named_children() if isinstance(child, Dropped)}
+
+
+def _towers_for(lm: Any, model: str | os.PathLike[str], revision: str | None) -> dict[str, nn.Module]:
+    try:
+        towers = dict(load_tower(model, lm.dtype, revision).named_children())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"the dropped tower cannot be read from {str(model)!r}. {_RESTORE}") from error
+    if not all(name in towers and dropped.was(towers[name]) for name, dropped in _dropped(lm).items()):
+        raise CheckpointError(f"{model} does not hold the tower that was dropped. {_RESTORE}")
+    return {name: copy.deepcopy(towers[name]) for name in _dropped(lm)}  # or they would be views of its file
+
+
+_RESTORE = "Call mmproj.restore_tower(lm, MODEL) with the checkpoint that it came from, and then save"
+
+
+def _save_whole(lm: Any, *args: Any, **named: Any) -> Any:
+    stand_ins, towers = _dropped(lm), _towers_for(lm, lm.name_or_path, getattr(lm.config, "_commit_hash", None))
+    try:
+        for name, tower in towers.items():
+            setattr(lm.base_model, name, tower)
+            if named.get("state_dict"):  # a sharded trainer gathers its own
+                named["state_dict"] = {
+                    **named["state_dict"],
+                    **tower.state_dict(prefix=f"{lm.base_model_prefix}.{name}."),
+                }
+        return type(lm).save_pretrained(lm, *args, **named)
+    finally:
+        for name, stand_in in stand_ins.items():
+            setattr(lm.base_model, name, stand_in)
+
+
+def load_tower(model: str | os.PathLike[str], dtype: torch.dtype, revision: str | None = None) -> Any:
+    """transformers' base model, with its real towers and projectors, around an LM of one thin layer."""
+    import transformers
+
+    config = _without_lm(transformers.AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False))
+    vars(config).pop("quantization_config", None)
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would list all of the LM's tensors as not fitting
+    try:
+        how = {"ignore_mismatched_sizes": True, "output_loading_info": True, "use_safetensors": True}
+        with torch.random.fork_rng(devices=[]):  # the thin layer is drawn at random
+            loaded, report = transformers.AutoModel.from_pretrained(
+                model, config=config, dtype=dtype, revision=revision, **how
+            )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    random = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
+    if random := [key for key in random if key.partition(".")[0] not in _LM_PARTS]:
+        raise CheckpointError(f"transformers cannot load {min(random)} from {model}")
+    return loaded
+
+
+def _without_lm(config: Any) -> Any:
+    """Shrink a config's LM to one thin layer, so that the model takes little more memory than its front end."""
+    if config.is_encoder_decoder:
+        return config
+    text = config.get_text_config()
+    smaller = {"num_hidden_layers": 1, "vocab_size": 8, "vocab_size_per_layer_input": 8, "intermediate_size": 8}
+    smaller |= {"moe_intermediate_size": 8, "num_kv_shared_layers": 0, "pad_token_id": 0}
+    settings = text.to_dict()
+    settings |= {key: value for key, value in smaller.items() if settings.get(key) is not None}
+    if settings.get("layer_types"):
+        settings["layer_types"] = ["full_attention"]
+    settings.pop("per_layer_config", None)
+    config.text_config = type(text).from_dict(settings)
+    return config
