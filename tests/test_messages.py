@@ -198,6 +198,7 @@ THINKS = "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.con
 TEMPLATES = {
     "thinks in the last turn": LOOP.replace("BODY", THINKS).replace("assistant ' if", "assistant <think></think>' if"),
     "loops by index": LOOP.replace("m in messages %}", "n in range(messages | length) %}{% set m = messages[n] %}"),
+    "holds a list": "{% for role in ['user'] if role in ['a', 'b'] %}{% endfor %}" + LOOP,
     "looks ahead first": "{% for m in messages[::-1] %}{% endfor %}" + LOOP,
     "marks generation": "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}: "
     "{% generation %}{{ m.content }}<eos_>{% endgeneration %} {% endif %}{% endfor %}",

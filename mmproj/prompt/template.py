@@ -73,10 +73,10 @@ class Template:
         sandbox.globals |= {"raise_exception": _refuse, "strftime_now": lambda format: datetime.now().strftime(format)}
         try:
             tree = _NotingLoops().visit(sandbox.parse(source)).set_environment(sandbox).set_lineno(1)
-            self.variables = meta.find_undeclared_variables(tree) - {_NOTE}
             self.keys = {node.attr for node in tree.find_all(nodes.Getattr)}
             """Every key that it could look up in a message."""
             self.keys |= {node.value for node in tree.find_all(nodes.Const)}
+            self.variables = meta.find_undeclared_variables(tree) - {_NOTE}  # last, since it folds constants in place
             self.source, self._compiled = source, sandbox.from_string(tree)
         except TemplateError as error:
             raise PromptError(f"the chat template is not valid Jinja: {error}") from error
