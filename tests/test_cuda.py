@@ -130,7 +130,7 @@ def test_odd_hidden_widths_are_aligned(tiny):
 @pytest.mark.parametrize("size", [(47, 58), (90, 131), (51, 30), (23, 61)])
 def test_resizing_on_the_device_gives_the_cpus_very_pixels(tape, filter, size):
     pixels, views = photo(51, 61, "chelsea"), [View(51, 61).resize(*size, filter).crop(1, 2, 60, 60)]
-    resizer, calls = runtime.target_for("cpu", "float32").resizer, []
+    resizer, calls = runtime.target_for("cpu", "float32", compile=True).resizer, []
     result = render(pixels, views, lambda *args: calls.append(args) or resizer(*args))()[0]
     assert torch.equal(result, render(pixels, views)()[0]) and len(calls) == (2 * size[0] * size[1] >= 51 * 61)
 

@@ -57,7 +57,7 @@ def test_a_run_never_waits_for_the_device(tiny, front, name, modality):
 def test_resizing_on_the_gpu_gives_the_cpus_pixels_under_any_autocast(filter, size):
     pixels, views = photo(300, 451, "chelsea"), [View(300, 451).resize(*size, filter)]
     with torch.autocast("cuda"):
-        (result,) = render(pixels, views, runtime.target_for("cuda", "float32").resizer)()
+        (result,) = render(pixels, views, runtime.target_for("cuda", "float32", compile=True).resizer)()
     assert result.is_cuda and torch.equal(result.cpu(), render(pixels, views)()[0])
 
 

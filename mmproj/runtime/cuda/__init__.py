@@ -53,6 +53,10 @@ class Cuda(Target):
 
     @cached_property
     def resizer(self) -> Resizer | None:
+        """Only with `compile`: it uploads the whole picture, which may cost more than the host's resize."""
+        if not self.compile:
+            return None
+
         def resized(pixels: Tensor, size: tuple[int, int], filter: str) -> Tensor:
             with self.selected():
                 return resize.resized(self.upload, pixels, size, filter)
