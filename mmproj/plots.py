@@ -97,5 +97,5 @@ def _over_spectrogram(front: FrontEnd, source: Any, embedding: Embedding, colour
         place.vlines(np.linspace(0, end, len(embedding) + 1), 0, rate / 2, "tab:blue", linewidth=0.3)
     else:
         place.imshow(colours[None], extent=(0, end, 0, rate / 2), aspect="auto", alpha=0.45, interpolation="nearest")
-    place.set(xlabel="seconds", ylabel="Hz", xlim=(0, end))
+    place.set(xlabel="seconds", ylabel="Hz", xlim=(0, embedding.duration or end))
     return figure
