@@ -164,7 +164,7 @@ def test_smolvlm_answers_as_the_stock_pipeline_does(tmp_path):
     Image.fromarray(photo(290, 600, "coffee")).save(coffee["image"])
 
     def answer(messages):
-        prompt, inputs = ours.prepare(messages), theirs.inputs([messages])
+        prompt, inputs = ours.prepare(messages, files=tmp_path), theirs.inputs([messages])
         assert prompt.input_ids.tolist() == inputs["input_ids"][0].tolist()
         tokens = lm.generate(**prompt.for_transformers(lm), max_new_tokens=20, do_sample=False)
         assert tokens.tolist() == theirs.model.generate(**inputs, max_new_tokens=20, do_sample=False).tolist()
