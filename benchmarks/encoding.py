@@ -16,8 +16,8 @@ from benchmarks.peers import PEERS, unload
 from benchmarks.timing import header, race, row
 from mmproj import builders
 from mmproj.media import pieces
-from mmproj.reference import relative_error
 from mmproj.runtime.probing import ceiling
+from mmproj.tools.reference import relative_error
 
 ONE_TILE = {"do_image_splitting": False}
 _EVERY_FRAME = {"video_min_pixels": 3136, "video_do_sample_frames": False}

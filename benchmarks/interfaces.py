@@ -16,7 +16,7 @@ from benchmarks import media, models, peers
 from benchmarks.timing import header, race, row
 from mmproj import builders
 from mmproj.media.pieces import audio_pieces, image_pieces
-from mmproj.reference import Reference
+from mmproj.tools.reference import Reference
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -111,7 +111,7 @@ def bulk(args):
 
         with tempfile.TemporaryDirectory(dir=args.scratch) as out:
             for number, (paths, inputs) in enumerate(
-                DataLoader(files, 4, num_workers=mmproj.threads.WORKERS, collate_fn=collate)
+                DataLoader(files, 4, num_workers=mmproj.plumbing.threads.WORKERS, collate_fn=collate)
             ):
                 rows = reference.call(reference.model.get_image_features, inputs).pooler_output
                 save_file({path: each.cpu().clone() for path, each in zip(paths, rows, strict=True)}, f"{out}/{number}")

@@ -7,7 +7,7 @@ import soundfile
 import soxr
 from PIL import Image
 
-from mmproj.threads import ahead
+from mmproj.plumbing.threads import ahead
 from tests.samples import encoded_video, photo, voice
 
 SCENES = ["astronaut", "coffee", "chelsea", "rocket"]

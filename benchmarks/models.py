@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from mmproj.threads import ahead
+from mmproj.plumbing.threads import ahead
 from tests.manifests import MANIFESTS, shapes
 
 REAL = {"SmolVLM-256M-Instruct", "SmolVLM2-256M-Video-Instruct", "whisper-tiny", "whisper-base", "whisper-small"}

@@ -13,7 +13,7 @@ from transformers.image_utils import load_image
 from transformers.video_utils import load_video
 
 import mmproj
-from mmproj.reference import Reference
+from mmproj.tools.reference import Reference
 
 _TOWERS = ("vision_model", "vision_tower", "visual", "audio_tower", "encoder", "embed_vision")
 

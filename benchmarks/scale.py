@@ -51,7 +51,7 @@ def _write_small_items(folder, count):
     """Through the store's own writer, in shards of the size that a job would make, but with no model."""
     embedding = mmproj.Embedding(torch.ones(4, 64, dtype=torch.bfloat16), "audio", duration=0.16)
     with writing(folder, Manifest("none", None, "", {"dtype": "bfloat16"}, "exact"), {}) as ledger:
-        for first in range(0, count, step := mmproj.store.job.SHARD_ENTRIES):
+        for first in range(0, count, step := mmproj.jobs.job.SHARD_ENTRIES):
             draft = Draft(ledger.manifest.owner)
             for key in map(str, range(first, min(first + step, count))):
                 draft.add(key.zfill(33), embedding)

@@ -1,13 +1,11 @@
 """The front end of a multimodal LM, without the LM: images, audio and video become its embeddings."""
 
 from mmproj.builders import build_audio_projection_graph, build_vision_projection_graph
-from mmproj.bulk import embed, estimate
-from mmproj.bundles import extract, load_graph, save_graph
-from mmproj.cache import Cache
 from mmproj.checkpoint import Checkpoint, open_checkpoint
-from mmproj.config import Config
-from mmproj.counting import count_tokens
-from mmproj.embedding import Embedding
+from mmproj.encoding.cache import Cache
+from mmproj.encoding.counting import count_tokens
+from mmproj.encoding.frontend import FrontEnd, load, load_config, load_prompter
+from mmproj.encoding.stream import AudioStream
 from mmproj.errors import (
     CheckpointError,
     ConfigError,
@@ -18,14 +16,16 @@ from mmproj.errors import (
     PromptError,
     StoreError,
 )
-from mmproj.frontend import FrontEnd, load, load_config, load_prompter
 from mmproj.hir import ProjectionGraph
-from mmproj.inspection import graph_inputs, summary
+from mmproj.jobs.bulk import embed, estimate
 from mmproj.media import Video, load_audio, load_image, load_video
 from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower, restore_tower
 from mmproj.runtime import Plan, bind, compare, profile, transform
+from mmproj.spec.config import Config
+from mmproj.spec.embedding import Embedding
 from mmproj.store import Store, open_store
-from mmproj.stream import AudioStream
+from mmproj.tools.bundles import extract, load_graph, save_graph
+from mmproj.tools.inspection import graph_inputs, summary
 
 __all__ = [
     "AudioStream",

@@ -16,10 +16,10 @@ from tqdm import tqdm
 
 import mmproj
 from mmproj import builders, runtime
-from mmproj.config import Modality
-from mmproj.files import parse_json
+from mmproj.jobs.job import BATCH_TOKENS
 from mmproj.media.kinds import choose_kind
-from mmproj.store.job import BATCH_TOKENS
+from mmproj.plumbing.files import parse_json
+from mmproj.spec.config import Modality
 
 
 class Exit(IntEnum):
@@ -164,7 +164,7 @@ def verify(args: argparse.Namespace) -> Exit:
 def check(args: argparse.Namespace) -> Exit:
     """Compare a checkpoint's embeddings of your files with those of transformers in float32."""
     try:
-        from mmproj.reference import compare
+        from mmproj.tools.reference import compare
     except ImportError as error:
         raise mmproj.ConfigError("checking needs transformers; install mmproj with its extra, [reference]") from error
     dtype, verdicts = "float32" if args.dtype == "auto" else args.dtype, []

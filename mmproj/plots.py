@@ -8,13 +8,13 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from mmproj.config import Modality
-from mmproj.embedding import Embedding
+from mmproj.encoding.frontend import FrontEnd
 from mmproj.errors import MediaError
-from mmproj.frontend import FrontEnd
 from mmproj.media import load_audio
 from mmproj.media.kinds import choose_kind
 from mmproj.media.source import blaming, name_of
+from mmproj.spec.config import Modality
+from mmproj.spec.embedding import Embedding
 
 
 def grid(front: FrontEnd, source: Any) -> Figure:

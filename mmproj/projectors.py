@@ -4,9 +4,9 @@ from mmproj.builders import layers
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.families.raw import raw_frames, raw_patches
 from mmproj.builders.heads import Head, attach, cross_attention, linear, mlp, soft_pool, stacked
-from mmproj.builders.patches import Patches
+from mmproj.builders.layers.patches import Patches
 from mmproj.hir import ops
-from mmproj.training import GraphModule, Projector
+from mmproj.tools.training import GraphModule, Projector
 
 __all__ = [
     "Builder", "GraphModule", "Head", "Patches", "Projector", "Weights", "attach", "cross_attention", "layers",

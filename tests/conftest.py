@@ -8,7 +8,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import mmproj
-from mmproj.store import job
+from mmproj.jobs import job
 from tests.datasets import SMALL, write_pictures
 from tests.tiny import TINY
 

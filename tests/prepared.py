@@ -24,7 +24,7 @@ QUESTION = [
 def write_stock_results(folder):
     import transformers
 
-    from mmproj.reference import Reference
+    from mmproj.tools.reference import Reference
 
     picture, (samples, rate) = (
         Image.open(EXAMPLES / "harbour.png"),

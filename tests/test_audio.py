@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmproj import MediaError, load_audio
-from mmproj.media.audio import Recording, audio_length
+from mmproj.media.audio.reading import Recording, audio_length
 from tests.samples import chord, encoded_audio, encoded_video, numbered_frames, voice
 
 WANTED = chord(16_000)

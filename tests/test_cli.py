@@ -3,7 +3,8 @@
 import pytest
 
 import mmproj
-from mmproj import cli, reference
+from mmproj import cli
+from mmproj.tools import reference
 from tests.datasets import picture, write_pictures
 from tests.samples import encoded_video, numbered_frames, saved, voice
 from tests.test_audio import written

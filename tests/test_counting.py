@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import mmproj
-from mmproj.reference import Reference
+from mmproj.tools.reference import Reference
 from tests.manifests import MANIFESTS, write_configs
 from tests.samples import error, photo, saved, voice
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import mmproj
 from mmproj import cli
-from mmproj.store import job
+from mmproj.jobs import job
 from tests.datasets import SMALL, assert_holds, picture, write_pictures
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses signals and limits as Linux has them")

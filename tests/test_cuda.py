@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 import mmproj
 from mmproj import projectors, runtime
-from mmproj.geometry import View
 from mmproj.hir import ops
 from mmproj.hir.node import evaluate
-from mmproj.hir.passes import align_hidden_widths
-from mmproj.media.resize import render
+from mmproj.hir.passes.products import align_hidden_widths
+from mmproj.media.image.resize import render
 from mmproj.runtime import binding, buckets, cuda, proofs
 from mmproj.runtime.cuda import kernels, replay, rows
+from mmproj.spec.geometry import View
 from tests.inputs import graph_inputs
 from tests.samples import error, photo, voice
 from tests.tiny import CASES

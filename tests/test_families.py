@@ -8,7 +8,7 @@ import torch
 from transformers.video_utils import VideoMetadata
 
 import mmproj
-from mmproj.reference import Reference
+from mmproj.tools.reference import Reference
 from tests.samples import error, numbered_frames, photo, voice
 from tests.stock import sampling_of
 from tests.tiny import CASES, TINY

@@ -7,9 +7,9 @@ import torch
 
 import mmproj
 from mmproj import builders, projectors, runtime
-from mmproj.geometry import View
 from mmproj.hir import ops
-from mmproj.media.resize import render
+from mmproj.media.image.resize import render
+from mmproj.spec.geometry import View
 from tests.inputs import graph_inputs, sources
 from tests.samples import error, photo, voice
 from tests.tiny import CASES, TINY

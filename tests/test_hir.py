@@ -9,10 +9,11 @@ import pytest
 import torch
 
 import mmproj
-from mmproj.config import Settings
 from mmproj.hir import Module, Op, Stage, node, ops, replay
-from mmproj.hir.passes import merge_projections, pin_sizes
-from mmproj.hir.pulsing import pulse
+from mmproj.hir.passes.inputs import pin_sizes
+from mmproj.hir.passes.products import merge_projections
+from mmproj.hir.passes.pulsing import pulse
+from mmproj.spec.config import Settings
 from tests.manifests import MANIFESTS, write_configs
 from tests.samples import error
 

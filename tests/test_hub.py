@@ -18,7 +18,7 @@ from huggingface_hub.utils import _http, httpx
 from safetensors.torch import load_file
 
 import mmproj
-from mmproj import files
+from mmproj.plumbing import files
 from tests.samples import photo
 from tests.tiny import TINY
 

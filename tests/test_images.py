@@ -13,8 +13,8 @@ import torch
 from PIL import Image, ImageFile, ImageOps
 
 from mmproj import MediaError, load_image
-from mmproj.media.image import image_size
-from mmproj.media.pillow_limit import our_limit
+from mmproj.media.image.pillow_limit import our_limit
+from mmproj.media.image.reading import image_size
 from tests.samples import gradient, photo, saved
 
 RGB = gradient()

@@ -9,11 +9,11 @@ import pytest
 PACKAGE = Path(__file__).parents[1] / "mmproj"
 MAY_IMPORT = {
     "hir": {"errors"},
-    "builders": {"errors", "config", "dialect", "embedding", "geometry", "hir"},
+    "builders": {"errors", "spec", "hir"},
     "runtime": {"errors", "hir"},
-    "checkpoint": {"errors", "config", "files"},
-    "media": {"errors", "geometry", "threads"},
-    "prompt": {"errors", "checkpoint", "config", "dialect", "embedding", "files", "media"},
+    "checkpoint": {"errors", "spec", "plumbing"},
+    "media": {"errors", "spec", "plumbing"},
+    "prompt": {"errors", "checkpoint", "spec", "plumbing", "media"},
 }
 
 

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 from PIL import Image
 
-from mmproj import threads
+from mmproj.plumbing import threads
 from tests.samples import encoded_video, numbered_frames, saved, voice
 from tests.test_images import png
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 import mmproj
 from mmproj import PromptError
-from mmproj.pipeline import Pipeline
+from mmproj.encoding.pipeline import Pipeline
 from mmproj.prompt.template import Template
 from tests.samples import numbered_frames, photo, saved
 from tests.stock import text

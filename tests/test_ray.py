@@ -28,7 +28,7 @@ def ray(tmp_path_factory):
 
 
 def test_two_workers_one_killed_in_mid_job(ray, tiny, front, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmproj.store.cluster.TASK_INPUTS", 20)
+    monkeypatch.setattr("mmproj.jobs.cluster.TASK_INPUTS", 20)
     monkeypatch.setattr(ray.data.DataContext.get_current(), "wait_for_min_actors_s", 120)
     pictures, out, killed = write_pictures(tmp_path / "in", 800), tmp_path / "out", []
     (tmp_path / "in/bad.png").write_bytes(b"")

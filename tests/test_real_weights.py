@@ -10,9 +10,9 @@ from transformers.modeling_outputs import BaseModelOutput
 from transformers.video_utils import load_video
 
 import mmproj
-from mmproj.media import resize
-from mmproj.reference import Reference
+from mmproj.media.image import resize
 from mmproj.runtime.cpu import int8, onednn
+from mmproj.tools.reference import Reference
 from tests.samples import encoded_video, error, photo, voice
 
 pytestmark = pytest.mark.hub

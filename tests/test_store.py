@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 
 import mmproj
 from mmproj import StoreError
-from mmproj.store import job
+from mmproj.jobs import job
 from mmproj.store.index import checksum_of
 from mmproj.store.manifest import Manifest
 from tests.datasets import SMALL, assert_holds, flip, picture, shards, write_pictures
@@ -292,7 +292,9 @@ def test_damaged_rows_are_never_returned(filled, out):
 def test_rot_that_verify_found_is_redone_though_the_file_looks_untouched(front, filled, tmp_path, out):
     flip(shard := shards(out)[0], 5000)
     with sqlite3.connect(out / "index.sqlite") as index:
-        index.execute("UPDATE shards SET verified = ? WHERE name = ?", (mmproj.files.stamp_of(shard), shard.name))
+        index.execute(
+            "UPDATE shards SET verified = ? WHERE name = ?", (mmproj.plumbing.files.stamp_of(shard), shard.name)
+        )
     replace(Manifest.read(out), index=checksum_of(out / "index.sqlite")).write(out)
     assert mmproj.embed(front(SMALL), tmp_path / "in", out).encoded == 0
     mmproj.open_store(out).verify()
@@ -317,7 +319,7 @@ def test_the_index_is_rebuilt_from_the_shards(front, filled, tmp_path, out, lose
 
 def test_reading_writes_nothing_and_changing_a_result_harms_nothing(filled, out):
     def state():
-        return {path: mmproj.files.stamp_of(path) for path in (out, *out.rglob("*"))}
+        return {path: mmproj.plumbing.files.stamp_of(path) for path in (out, *out.rglob("*"))}
 
     before, store, key = state(), mmproj.open_store(out), next(iter(filled))
     store[key].tensor.zero_()

@@ -14,7 +14,7 @@ from PIL import Image, ImageSequence
 
 import mmproj
 from mmproj import StoreError
-from mmproj.store import job
+from mmproj.jobs import job
 from mmproj.store.index import address_of
 from tests.datasets import SMALL, assert_holds, flip, picture, shards, write_pictures
 from tests.samples import error, numbered_frames, saved, voice

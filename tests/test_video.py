@@ -9,7 +9,7 @@ from PIL import Image
 
 import mmproj
 from mmproj import MediaError, load_video
-from mmproj.media import movie
+from mmproj.media.video import ffmpeg
 from tests.samples import chord, encoded_audio, encoded_video, number_of, numbered_frames, photo, saved
 
 FRAMES = numbered_frames(60)
@@ -167,7 +167,7 @@ UNTIDY = {
 @pytest.mark.parametrize("kind", UNTIDY)
 @pytest.mark.parametrize("kept", [0, 10**8])
 def test_whatever_its_times_do_a_video_gives_what_a_player_shows(monkeypatch, kind, kept):
-    monkeypatch.setattr(movie, "_KEPT_PIXELS", kept)
+    monkeypatch.setattr(ffmpeg, "_KEPT_PIXELS", kept)
     whole, some = (load_video(UNTIDY[kind](), count) for count in (100, 6))
     assert numbers(whole) == list(range(60)) and numbers(some) == list(range(0, 60, 10))
     assert (some.times, some.duration) == (pytest.approx(range(6)), pytest.approx(6))

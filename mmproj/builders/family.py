@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from mmproj.builders.builder import Builder
-from mmproj.config import Config
-from mmproj.dialect import Dialect, Speller
-from mmproj.geometry import Cutter, Sampler, Windows
 from mmproj.hir import Node
+from mmproj.spec.config import Config
+from mmproj.spec.dialect import Dialect, Speller
+from mmproj.spec.geometry import Cutter, Sampler, Windows
 
 Geometry = TypeVar("Geometry")
 

@@ -2,11 +2,11 @@
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.table import encoder_for, family_of
-from mmproj.config import GRAPH_FILE, Config, Modality
 from mmproj.errors import ConfigError, GraphError
 from mmproj.hir import ProjectionGraph, SizesLike
-from mmproj.hir.passes import pin_sizes
+from mmproj.hir.passes.inputs import pin_sizes
 from mmproj.hir.serial import from_json
+from mmproj.spec.config import GRAPH_FILE, Config, Modality
 
 
 def build_vision_projection_graph(

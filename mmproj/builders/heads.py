@@ -6,8 +6,8 @@ from dataclasses import replace
 from mmproj.builders import layers
 from mmproj.builders.builder import Weights
 from mmproj.builders.graphs import build_graph
-from mmproj.config import Config, Modality
 from mmproj.hir import Node, ProjectionGraph, ops
+from mmproj.spec.config import Config, Modality
 
 Head = Callable[[Node, Weights], Node]
 

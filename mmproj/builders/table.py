@@ -19,9 +19,9 @@ from mmproj.builders.families import (
     whisper,
 )
 from mmproj.builders.family import Encoder, Family
-from mmproj.config import Config, Modality
-from mmproj.dialect import Dialect, Speller
 from mmproj.errors import ConfigError
+from mmproj.spec.config import Config, Modality
+from mmproj.spec.dialect import Dialect, Speller
 
 FAMILIES: dict[str, Family] = {
     "gemma3": gemma3.FAMILY,

@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mmproj.checkpoint.folder import Folder
-from mmproj.config import CONFIG_FILES, Config
 from mmproj.errors import CheckpointError, ConfigError
-from mmproj.files import parse_json
+from mmproj.plumbing.files import parse_json
+from mmproj.spec.config import CONFIG_FILES, Config
 
 if TYPE_CHECKING:
     from mmproj.checkpoint.hub import HubRepo

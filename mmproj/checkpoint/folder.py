@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmproj.checkpoint.checksums import matches_checksum
 from mmproj.errors import CheckpointError
-from mmproj.files import stamp_of
+from mmproj.plumbing.files import stamp_of
 
 
 def open_tensors(path: Path) -> safe_open:

@@ -26,7 +26,7 @@ from mmproj.checkpoint.folder import open_checked, open_tensors, read_rows
 from mmproj.checkpoint.network import byte_range, may_pass, patiently
 from mmproj.checkpoint.spans import Header, Span, read_header, span_of_row, spans_of
 from mmproj.errors import CheckpointError
-from mmproj.files import atomically, parse_json
+from mmproj.plumbing.files import atomically, parse_json
 
 _UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)
 

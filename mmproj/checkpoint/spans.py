@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mmproj.checkpoint.checksums import BLANK
 from mmproj.errors import CheckpointError
-from mmproj.files import parse_json, safetensors_preamble
+from mmproj.plumbing.files import parse_json, safetensors_preamble
 
 Table = dict[str, dict[str, Any]]
 """Each tensor's dtype, shape and data_offsets. Here the offsets count from the start of the file."""

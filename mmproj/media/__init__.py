@@ -1,7 +1,7 @@
 """From files to pixels and samples. The content decides the format, never the name."""
 
-from mmproj.media.audio import AudioSource, load_audio
-from mmproj.media.image import ImageSource, load_image
-from mmproj.media.video import Video, VideoSource, load_video
+from mmproj.media.audio.reading import AudioSource, load_audio
+from mmproj.media.image.reading import ImageSource, load_image
+from mmproj.media.video.reading import Video, VideoSource, load_video
 
 __all__ = ["AudioSource", "ImageSource", "Video", "VideoSource", "load_audio", "load_image", "load_video"]

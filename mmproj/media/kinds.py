@@ -9,10 +9,10 @@ from typing import IO, Literal
 from PIL import Image, ImageFile
 
 from mmproj.errors import MediaError
-from mmproj.media.animation import holds_animation
-from mmproj.media.image import NotAnImage, open_image
-from mmproj.media.sound import sound_header
+from mmproj.media.audio.decoders import sound_header
+from mmproj.media.image.reading import NotAnImage, open_image
 from mmproj.media.source import is_file, opened
+from mmproj.media.video.animation import holds_animation
 
 Kind = Literal["image", "video", "audio"]
 

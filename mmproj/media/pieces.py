@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 import torch
 
 from mmproj.errors import MediaError
-from mmproj.geometry import Cutter, Sampler, View, Windows
-from mmproj.media.audio import AudioSource, Recording, audio_length
-from mmproj.media.image import ImageSource, image_size, read_image
-from mmproj.media.pixels import check_size
-from mmproj.media.resize import Resizer, check_view, render
-from mmproj.media.sound import MAX_HOURS
-from mmproj.media.video import Footage, Sampled, VideoSource, check_sampled, open_video, shown_at
-from mmproj.threads import ahead, reserve
+from mmproj.media.audio.decoders import MAX_HOURS
+from mmproj.media.audio.reading import AudioSource, Recording, audio_length
+from mmproj.media.image.pixels import check_size
+from mmproj.media.image.reading import ImageSource, image_size, read_image
+from mmproj.media.image.resize import Resizer, check_view, render
+from mmproj.media.video.reading import Footage, Sampled, VideoSource, check_sampled, open_video, shown_at
+from mmproj.plumbing.threads import ahead, reserve
+from mmproj.spec.geometry import Cutter, Sampler, View, Windows
 
 Size = tuple[int, ...]
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from mmproj.embedding import Embedding
 from mmproj.errors import PromptError
-from mmproj.prompt import hooks
+from mmproj.prompt.engines import hooks
 from mmproj.prompt.grids import patch_grids, piece_seconds
 from mmproj.prompt.prompt import Prompt
 from mmproj.prompt.towers import input_device
+from mmproj.spec.embedding import Embedding
 
 Side = Literal["left", "right"]
 IGNORED = -100

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mmproj.errors import MmprojError, PromptError
-from mmproj.files import parse_json
+from mmproj.plumbing.files import parse_json
 from mmproj.prompt.batch import Batch, Side
 from mmproj.prompt.messages import BESIDE
 from mmproj.prompt.parts import is_given, is_media

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mmproj.dialect import Grids
-from mmproj.embedding import Embedding
+from mmproj.spec.dialect import Grids
+from mmproj.spec.embedding import Embedding
 
 
 def _grid(embedding: Embedding) -> tuple[int, int, int]:

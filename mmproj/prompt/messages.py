@@ -3,11 +3,11 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from mmproj.config import Modality
 from mmproj.errors import PromptError
-from mmproj.files import is_too_deep
+from mmproj.plumbing.files import is_too_deep
 from mmproj.prompt.access import Access
 from mmproj.prompt.parts import Media, is_given, read_part, source_of
+from mmproj.spec.config import Modality
 
 Message = Mapping[str, Any]
 Parts = list[str | Media]

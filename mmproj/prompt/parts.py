@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from PIL import Image
 
-from mmproj.config import Modality
-from mmproj.embedding import Embedding
 from mmproj.errors import PromptError
 from mmproj.media.kinds import choose_kind
 from mmproj.media.source import blaming, opened
-from mmproj.media.video import Sampled
+from mmproj.media.video.reading import Sampled
 from mmproj.prompt.access import Access
+from mmproj.spec.config import Modality
+from mmproj.spec.embedding import Embedding
 
 _TEXT = ("text", "input_text", "output_text")
 _MODALITIES: dict[str, Modality] = {"image": "image", "image_url": "image", "input_image": "image"}

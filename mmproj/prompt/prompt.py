@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from mmproj.checkpoint import Checkpoint
-from mmproj.dialect import Handoff
-from mmproj.embedding import Embedding
 from mmproj.errors import PromptError
 from mmproj.prompt.towers import TowerSample
+from mmproj.spec.dialect import Handoff
+from mmproj.spec.embedding import Embedding
 
 TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
 
@@ -106,19 +106,19 @@ class Prompt:
 
     def embedded(self, dtype: torch.dtype | None = None) -> Any:
         """The LM's finished input, from the rows of its token table that the prompt uses. No LM is loaded."""
-        from mmproj.prompt.bare import embedded
+        from mmproj.prompt.engines.embedded import embedded
 
         return embedded(self, dtype)
 
     def for_vllm(self) -> dict[str, Any]:
         """The prompt for vLLM's `LLM.generate`."""
-        from mmproj.prompt.engines import for_vllm
+        from mmproj.prompt.engines.vllm import for_vllm
 
         return for_vllm(self)
 
     def for_sglang(self) -> dict[str, Any]:
         """The keywords for SGLang's `Engine.generate`."""
-        from mmproj.prompt.engines import for_sglang
+        from mmproj.prompt.engines.vllm import for_sglang
 
         return for_sglang(self)
 

@@ -11,9 +11,6 @@ import torch
 from torch import Tensor
 
 from mmproj.checkpoint import Checkpoint
-from mmproj.config import Config, Modality
-from mmproj.dialect import Dialect, Speller
-from mmproj.embedding import Embedding
 from mmproj.errors import MediaError, PromptError
 from mmproj.media.pieces import MAX_TOKENS
 from mmproj.prompt.access import Access, Files
@@ -24,6 +21,9 @@ from mmproj.prompt.parts import Media
 from mmproj.prompt.prompt import Lm, Placed, Prompt
 from mmproj.prompt.towers import TowerSample
 from mmproj.prompt.writer import Writer
+from mmproj.spec.config import Config, Modality
+from mmproj.spec.dialect import Dialect, Speller
+from mmproj.spec.embedding import Embedding
 
 
 class Prompter:
@@ -132,7 +132,7 @@ class Prompter:
 
     def for_vllm_chat(self, messages: Sequence[Message], *, fetch: bool = False, files: Files = False) -> list[Any]:
         """The messages for vLLM's chat API, with embeddings in the place of their media."""
-        from mmproj.prompt.engines import vllm_messages
+        from mmproj.prompt.engines.vllm import vllm_messages
 
         plain, media = split(messages, {}, Access(files, fetch is True), self.modalities)
         self._outlines(media)

@@ -12,14 +12,14 @@ import numpy as np
 import torch
 
 from mmproj.checkpoint import Checkpoint
-from mmproj.dialect import Dialect, Speller
-from mmproj.embedding import Embedding
 from mmproj.errors import PromptError
-from mmproj.files import is_too_deep
+from mmproj.plumbing.files import is_too_deep
 from mmproj.prompt.chat import Chat, check_variables
 from mmproj.prompt.prompt import Placed
 from mmproj.prompt.template import Plain, Template, compiled, published_template
 from mmproj.prompt.vocabulary import Vocabulary, escaper
+from mmproj.spec.dialect import Dialect, Speller
+from mmproj.spec.embedding import Embedding
 
 Escaper = Callable[[Any], Any]
 

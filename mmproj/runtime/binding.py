@@ -10,7 +10,7 @@ from torch import Tensor
 from mmproj.errors import ConfigError
 from mmproj.hir import Module, Node, ProjectionGraph, Rewritten
 from mmproj.hir.node import evaluate
-from mmproj.hir.passes import unfreeze
+from mmproj.hir.passes.inputs import unfreeze
 from mmproj.runtime.cpu import Cpu
 from mmproj.runtime.cuda import Cuda
 from mmproj.runtime.lowering import Slot

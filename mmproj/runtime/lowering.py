@@ -24,7 +24,7 @@ def _call_for(module: Module, node: Node, gathers: bool, sealed: bool) -> tuple[
     ]
     if not (sealed and (node.op.host or node.op.kernel)):
         return node.op.run, args
-    from mmproj.runtime.sealing import sealed_call
+    from mmproj.runtime.opaque import sealed_call
 
     function, leading = sealed_call(module, node)
     before = [

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmproj.hir import Node, Op
 from mmproj.hir.node import Args
-from mmproj.hir.rewrite import Rule
+from mmproj.hir.rewriting import Rule
 
 
 class Noise(Protocol):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, fx
 
 from mmproj.hir import Module, Phase, Rewritten, run_phases
-from mmproj.hir.passes import set_precision
+from mmproj.hir.passes.precision import set_precision
 from mmproj.runtime.lowering import Slot, lower
 
 Run = Callable[..., tuple[Tensor, ...]]

@@ -1,4 +1,4 @@
-"""Bulk jobs, and the stores that they write. docs/store.md has the format."""
+"""The store's format: reading it, and committing to it. docs/store.md describes it."""
 
 from mmproj.store.reader import Store, open_store
 

@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mmproj.errors import StoreError
-from mmproj.files import stamp_of
+from mmproj.plumbing.files import stamp_of
 from mmproj.store.continuing import continued
 from mmproj.store.index import INDEX, Index, checksum_of
 from mmproj.store.manifest import MANIFEST, VERSION, Manifest, NoManifest, mark_of

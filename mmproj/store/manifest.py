@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from mmproj.errors import StoreError
-from mmproj.files import atomically, parse_json
+from mmproj.plumbing.files import atomically, parse_json
 
 MANIFEST = "store.json"
 FORMAT, VERSION = "mmproj-store", 2

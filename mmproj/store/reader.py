@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mmproj.embedding import Embedding
 from mmproj.errors import StoreError
-from mmproj.files import stamp_of
+from mmproj.plumbing.files import stamp_of
+from mmproj.spec.embedding import Embedding
 from mmproj.store.index import INDEX, Index
 from mmproj.store.manifest import MANIFEST, Manifest
 from mmproj.store.shard import SHARDS, Entry, Shard

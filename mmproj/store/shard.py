@@ -18,10 +18,10 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
-from mmproj.config import Modality
-from mmproj.embedding import Embedding
 from mmproj.errors import StoreError
-from mmproj.files import atomically, parse_json, safetensors_preamble
+from mmproj.plumbing.files import atomically, parse_json, safetensors_preamble
+from mmproj.spec.config import Modality
+from mmproj.spec.embedding import Embedding
 
 SHARDS = "shards"
 _NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int8: "I8", torch.uint8: "U8"}

@@ -6,13 +6,13 @@ import torch
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
-from mmproj.builders.patches import Patches, resize_filter
+from mmproj.builders.layers.patches import Patches, resize_filter
 from mmproj.builders.towers.vit import SPELLINGS, Vit
-from mmproj.config import Config
-from mmproj.dialect import LLAVA_TABLES, Dialect, Handoff, Layout, Slot, Speller
-from mmproj.embedding import Embedding
-from mmproj.geometry import Cut, Cutter, View
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config
+from mmproj.spec.dialect import LLAVA_TABLES, Dialect, Handoff, Layout, Slot, Speller
+from mmproj.spec.embedding import Embedding
+from mmproj.spec.geometry import Cut, Cutter, View
 
 CROP_OPTIONS = ("pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops", "pan_and_scan_min_ratio_to_activate")
 

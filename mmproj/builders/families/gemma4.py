@@ -9,13 +9,13 @@ import torch
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, attend, clipped_linear, linear, rms_norm, rope_theta, split_heads
-from mmproj.builders.patches import Patches, resize_filter
+from mmproj.builders.layers.patches import Patches, resize_filter
 from mmproj.builders.towers.conformer import Conformer
-from mmproj.config import Config, Settings
-from mmproj.dialect import Dialect, Handoff, Layout, Slot, Speller, clock
-from mmproj.embedding import Embedding
-from mmproj.geometry import Cut, Cutter, Sampler, View
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config, Settings
+from mmproj.spec.dialect import Dialect, Handoff, Layout, Slot, Speller, clock
+from mmproj.spec.embedding import Embedding
+from mmproj.spec.geometry import Cut, Cutter, Sampler, View
 
 BUDGETS = (70, 140, 280, 560, 1120)
 

@@ -6,10 +6,10 @@ from mmproj.builders.builder import Builder
 from mmproj.builders.families.gemma4 import cutter, dialect, pixels, project, sampler
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.layers import ceil_div, layer_norm, linear
-from mmproj.builders.patches import Patches
-from mmproj.config import Config
-from mmproj.geometry import Windows
+from mmproj.builders.layers.patches import Patches
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config
+from mmproj.spec.geometry import Windows
 
 
 def vision(config: Config, g: Builder, video: bool = False) -> Node:

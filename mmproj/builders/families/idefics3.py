@@ -11,13 +11,13 @@ import torch
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import linear
-from mmproj.builders.patches import Patches, resize_filter
+from mmproj.builders.layers.patches import Patches, resize_filter
 from mmproj.builders.towers.vit import Vit
-from mmproj.config import Config, Settings
-from mmproj.dialect import Dialect, Handoff, Layout, Slot, Speller, clock
-from mmproj.embedding import Embedding
-from mmproj.geometry import Cut, Cutter, Sampler, View
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config, Settings
+from mmproj.spec.dialect import Dialect, Handoff, Layout, Slot, Speller, clock
+from mmproj.spec.embedding import Embedding
+from mmproj.spec.geometry import Cut, Cutter, Sampler, View
 
 LONGEST_EDGE = 4096
 

@@ -5,12 +5,12 @@ import torch
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, layer_norm, mlp, rows_of
-from mmproj.builders.patches import CLIP_MEAN, CLIP_STD, Patches, resize_filter
+from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, Patches, resize_filter
 from mmproj.builders.towers.vit import SPELLINGS, Vit
-from mmproj.config import Config
-from mmproj.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
-from mmproj.geometry import Cut, Cutter, View
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config
+from mmproj.spec.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
+from mmproj.spec.geometry import Cut, Cutter, View
 
 
 def _tower(config: Config) -> Vit:

@@ -3,12 +3,12 @@
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import ceil_div, layer_norm, linear
-from mmproj.builders.mel import HOP, RATE, centred_log_mel
+from mmproj.builders.layers.mel import HOP, RATE, centred_log_mel
 from mmproj.builders.towers.speech import Speech
-from mmproj.config import Config
-from mmproj.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
-from mmproj.geometry import Windows
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config
+from mmproj.spec.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
+from mmproj.spec.geometry import Windows
 
 
 def _tower(config: Config) -> Speech:

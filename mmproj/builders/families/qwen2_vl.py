@@ -6,12 +6,12 @@ from functools import partial
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.layers import activation, gelu, layer_norm, linear, mlp, rms_norm
-from mmproj.builders.patches import CLIP_MEAN, CLIP_STD
+from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit
-from mmproj.config import Config
-from mmproj.dialect import Dialect, Speller
-from mmproj.geometry import Sampler
 from mmproj.hir import Node
+from mmproj.spec.config import Config
+from mmproj.spec.dialect import Dialect, Speller
+from mmproj.spec.geometry import Sampler
 
 _tower = partial(QwenVit, default_patch=14)
 

@@ -13,12 +13,12 @@ from mmproj.builders.layers import (
     sinusoids,
     zero_padded,
 )
-from mmproj.builders.mel import CONTEXT, HOP, RATE, centred_log_mel
+from mmproj.builders.layers.mel import CONTEXT, HOP, RATE, centred_log_mel
 from mmproj.builders.towers.speech import Speech
-from mmproj.config import Config, Settings
-from mmproj.dialect import Dialect, Handoff, Slot, Speller
-from mmproj.geometry import Windows
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config, Settings
+from mmproj.spec.dialect import Dialect, Handoff, Slot, Speller
+from mmproj.spec.geometry import Windows
 
 
 def _model(config: Config) -> Settings:

@@ -11,13 +11,13 @@ import torch
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.layers import activation, gelu, layer_norm, mlp
-from mmproj.builders.patches import CLIP_MEAN, CLIP_STD, HALF, Patches
+from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF, Patches
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit
-from mmproj.config import Config
-from mmproj.dialect import Dialect, Layout, Slot, Speller, piece_times
-from mmproj.embedding import Embedding
-from mmproj.geometry import Sampler, View
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config
+from mmproj.spec.dialect import Dialect, Layout, Slot, Speller, piece_times
+from mmproj.spec.embedding import Embedding
+from mmproj.spec.geometry import Sampler, View
 
 _tower = partial(QwenVit, default_patch=16)
 

@@ -3,10 +3,10 @@
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.layers import ceil_div
-from mmproj.builders.patches import Patches
-from mmproj.config import Config
-from mmproj.geometry import Cut, Cutter, Windows
+from mmproj.builders.layers.patches import Patches
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config
+from mmproj.spec.geometry import Cut, Cutter, Windows
 
 MODEL_TYPE = "mmproj_raw"
 

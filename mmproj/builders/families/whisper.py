@@ -3,11 +3,11 @@
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.layers import ceil_div, layer_norm, rows_of
-from mmproj.builders.mel import HOP, RATE, centred_log_mel
+from mmproj.builders.layers.mel import HOP, RATE, centred_log_mel
 from mmproj.builders.towers.speech import Speech
-from mmproj.config import Config
-from mmproj.geometry import Windows
 from mmproj.hir import Node
+from mmproj.spec.config import Config
+from mmproj.spec.geometry import Windows
 
 
 def _tower(config: Config) -> Speech:

@@ -17,10 +17,10 @@ from mmproj.builders.layers import (
     sinusoids,
     split_heads,
 )
-from mmproj.builders.mel import hann, htk_edges, triangles
-from mmproj.config import Config
-from mmproj.geometry import Windows
+from mmproj.builders.layers.mel import hann, htk_edges, triangles
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config
+from mmproj.spec.geometry import Windows
 
 
 class Conformer:

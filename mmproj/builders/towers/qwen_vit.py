@@ -7,12 +7,12 @@ from typing import Any
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import token_id
 from mmproj.builders.layers import attend, linear, rope_theta, split_heads
-from mmproj.builders.patches import Colour, Patches, resize_filter
-from mmproj.config import Config
-from mmproj.dialect import Dialect, Grids, Handoff, Slot, Speller
+from mmproj.builders.layers.patches import Colour, Patches, resize_filter
 from mmproj.errors import MediaError
-from mmproj.geometry import Cut, Cutter, View
 from mmproj.hir import Node, ops
+from mmproj.spec.config import Config
+from mmproj.spec.dialect import Dialect, Grids, Handoff, Slot, Speller
+from mmproj.spec.geometry import Cut, Cutter, View
 
 AREA_OPTIONS = ("min_pixels", "max_pixels")
 VIDEO_OPTIONS = (*AREA_OPTIONS, "fps", "num_frames", "do_sample_frames")

@@ -6,9 +6,9 @@ import torch
 
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.layers import activation, ceil_div, gelu, layer_norm, mlp, self_attention
-from mmproj.builders.mel import HOP
-from mmproj.config import Settings
+from mmproj.builders.layers.mel import HOP
 from mmproj.hir import Node, Op, ops
+from mmproj.spec.config import Settings
 
 _DELICATE_BLOCKS = {4: 3, 6: 4, 12: 7, 24: 12, 32: 28}
 """Whisper picks a few quiet tokens to hold huge values, and slight rounding changes which. For each depth, the blocks

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from mmproj.builders.builder import Weights
 from mmproj.builders.layers import activation, layer_norm, mlp, self_attention
-from mmproj.config import Settings
 from mmproj.hir import Node, Op, ops
+from mmproj.spec.config import Settings
 
 # For families that publish it as vision_tower.vision_model.
 SPELLINGS = (

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from mmproj.hir import Module, Phase, Rewritten, replay
-from mmproj.hir.passes import fold_quick_gelu, merge_projections
+from mmproj.hir.passes.products import fold_quick_gelu, merge_projections
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.blocks import in_blocks
 from mmproj.runtime.cpu.int8 import quantise_products

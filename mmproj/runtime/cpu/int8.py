@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mmproj.hir import Fact, Module, Node, Rewritten, Stage, ops, replay
 from mmproj.hir.node import Args, evaluate, op
-from mmproj.hir.passes import delicate_part
+from mmproj.hir.passes.precision import delicate_part
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.kernels import pack
 from mmproj.runtime.proofs import Noise, proven

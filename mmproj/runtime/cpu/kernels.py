@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mmproj.hir import Module, Node, Stage, ops
 from mmproj.hir.node import Args, kernel_for, op
-from mmproj.hir.rewrite import Rule
+from mmproj.hir.rewriting import Rule
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.attention import attention_by_head
 

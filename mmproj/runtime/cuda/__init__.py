@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from mmproj.hir import Module, Phase
-from mmproj.hir.passes import align_hidden_widths, merge_projections
+from mmproj.hir.passes.products import align_hidden_widths, merge_projections
 from mmproj.runtime.buckets import Buckets
 from mmproj.runtime.cuda import resize
 from mmproj.runtime.cuda.fusion import fused

@@ -1,0 +1,39 @@
+"""Layers that families share. Each takes its place in the checkpoint and declares its own weights."""
+
+from mmproj.builders.layers.common import (
+    activation,
+    attend,
+    blocks_of,
+    ceil_div,
+    clipped_linear,
+    gelu,
+    layer_norm,
+    linear,
+    mlp,
+    rms_norm,
+    rope_theta,
+    rows_of,
+    self_attention,
+    sinusoids,
+    split_heads,
+    zero_padded,
+)
+
+__all__ = [
+    "activation",
+    "attend",
+    "blocks_of",
+    "ceil_div",
+    "clipped_linear",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "mlp",
+    "rms_norm",
+    "rope_theta",
+    "rows_of",
+    "self_attention",
+    "sinusoids",
+    "split_heads",
+    "zero_padded",
+]

@@ -1,0 +1,127 @@
+"""From packed pictures to rows of patches, in an order that makes merging neighbours a reshape."""
+
+import numpy as np
+import torch
+
+from mmproj.builders.builder import Builder
+from mmproj.builders.layers.common import ceil_div
+from mmproj.hir import Node, ops
+from mmproj.spec.config import Settings
+
+Colour = tuple[float, ...]
+
+HALF = (0.5, 0.5, 0.5)
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
+
+class Patches:
+    """Declares a graph's pictures, and lays out their patches.
+
+    The patches of a `merge` x `merge` block are adjacent. Blocks come in raster order, or with `window`, one
+    square of that many blocks a side after another. An item is `frames` pictures of one size.
+    """
+
+    def __init__(self, g: Builder, side: int, merge: int = 1, frames: int = 1, window: int | None = None) -> None:
+        self.g, self.side, self.merge, self.frames, self.window = g, side, merge, frames, window
+        height, width = g.declare_sizes(2)
+        block = side * merge
+        self._guards = (
+            g.guard(g.sizes >= block, f"each side must be at least {block} pixels"),
+            g.guard(ops.eq(g.sizes % block, 0), f"each side must be a multiple of {block} pixels"),
+        )
+        self._rows, self._columns = height // block, width // block
+        self._blocks = self._rows * self._columns
+        self.rows, self.columns = self._rows * merge, self._columns * merge
+        self.lengths = self._blocks * merge**2
+        row, column = self._block_places()
+        inner = ops.arange(merge**2)
+        self.y = (row.reshape(-1, 1) * merge + inner // merge).reshape(-1)
+        self.x = (column.reshape(-1, 1) * merge + inner % merge).reshape(-1)
+
+    def _block_places(self) -> tuple[Node, Node]:
+        number = ops.positions(self._blocks)
+        rows, columns = ops.spread(self._rows, self._blocks), ops.spread(self._columns, self._blocks)
+        if (window := self.window) is None:
+            return number // columns, number % columns
+        top, in_band = number // (columns * window) * window, number % (columns * window)
+        area = ops.clamp(rows - top, high=window) * window
+        left, in_window = in_band // area * window, in_band % area
+        across = ops.clamp(columns - left, high=window)
+        return top + in_window // across, left + in_window % across
+
+    def each(self, per_item: Node) -> Node:
+        """An item's value at each of its patches."""
+        return ops.spread(per_item, self.lengths)
+
+    def pixels(self, settings: Settings, mean: Colour = HALF, std: Colour = HALF, normalize: bool = True) -> Node:
+        """Normalised patches, each flattened as (frame, row, column, channel). The keywords are defaults."""
+        scale = np.full(3, settings.positive("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1.0)
+        shift = np.zeros(3)
+        if settings.get("do_normalize", normalize):
+            deviation = _per_channel(settings, "image_std", std)
+            scale, shift = scale / deviation, _per_channel(settings, "image_mean", mean) / deviation
+        repeats = self.frames * self.side**2
+        x = self._gather().to(torch.float32) * self.g.constant("pixel_scale", np.tile(scale, repeats))
+        return x - self.g.constant("pixel_shift", np.tile(shift, repeats)) if shift.any() else x
+
+    def _gather(self) -> Node:
+        # One line of a patch is contiguous in its picture, so a single lookup of lines cuts every picture.
+        side, lines_per_patch = self.side, self.frames * self.side
+        pixels = ops.media("pixels", self.lengths * (lines_per_patch * side), torch.uint8, (3,))
+        columns = self.each(self.columns)
+        first = self.each(ops.starts(self.lengths)) * lines_per_patch + self.y * side * columns + self.x
+        line = ops.arange(lines_per_patch)
+        index = first.reshape(-1, 1) + columns.reshape(-1, 1) * (line % side)
+        if self.frames > 1:
+            index = index + self.each(self.lengths).reshape(-1, 1) * (line // side * side)
+        return (
+            ops.take(pixels.reshape(-1, side * 3), index).after(*self._guards).reshape(-1, lines_per_patch * side * 3)
+        )
+
+    def lookup(self, table: Node, place: Node) -> Node:
+        """The rows of a table of positions along one axis, for `x` or `y`."""
+        limit = table.extent(0) * self.side
+        fits = self.g.guard(self.g.sizes <= limit, f"its position table reaches to {limit} pixels")
+        return ops.take(table, place).after(fits)
+
+    def fixed(self, size: int) -> Node:
+        """The guard of a tower that takes one size."""
+        return self.g.guard(ops.eq(self.g.sizes, size), f"it takes tiles of {size}x{size} pixels")
+
+    def rotary(self, places: tuple[Node, Node], angles: int, theta: float, groups: int) -> tuple[Node, Node]:
+        """The tables for `ops.rotate`, with `angles` angles for each of the two axes."""
+        rates = self.g.constant("rotary_rates", theta ** -(np.arange(angles) / angles))
+        turns = ops.concat(1, *(place.to(torch.float32).reshape(-1, 1) * rates for place in places))
+        turns = turns.reshape(-1, groups, 2 * angles // groups)
+        return ops.cos(turns), ops.sin(turns)
+
+    def windows(self, window: int) -> Node:
+        """The count of patches in each window."""
+        across = ceil_div(self._columns, window)
+        counts = ceil_div(self._rows, window) * across
+        number = ops.positions(counts)
+        rows, columns, across = (ops.spread(per_item, counts) for per_item in (self._rows, self._columns, across))
+        height = ops.clamp(rows - number // across * window, high=window)
+        return height * ops.clamp(columns - number % across * window, high=window) * self.merge**2
+
+    def in_picture_order(self, x: Node) -> Node:
+        """A value of one row per patch, or per block, in raster order."""
+        if x.shape[0] == self.y.shape[0]:
+            lengths, columns, (row, column) = self.lengths, self.columns, (self.y, self.x)
+        else:
+            lengths, columns, (row, column) = self._blocks, self._columns, self._block_places()
+        place = ops.spread(ops.starts(lengths), lengths) + row * ops.spread(columns, lengths) + column
+        return ops.take(x, ops.argsort(place))
+
+
+def _per_channel(settings: Settings, key: str, default: Colour) -> np.ndarray:
+    if len(values := settings.get(key, default)) != 3:
+        raise settings.refusal(key, "it needs one number for each of red, green and blue")
+    return np.array(values)
+
+
+def resize_filter(settings: Settings, default: int) -> str:
+    """The filter that a processor names by Pillow's number for it."""
+    settings.require(do_resize=True)
+    return settings.choice("resample", default, {1: "lanczos", 2: "bilinear", 3: "bicubic"})

@@ -1,0 +1,1 @@
+"""Rewrites that hold on any device. They emit nodes and never touch a weight: staging moves that work to binding."""

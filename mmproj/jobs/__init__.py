@@ -1,0 +1,1 @@
+"""Bulk jobs, which turn a data set into a store."""

@@ -1,0 +1,184 @@
+"""Precomputing a data set: where a front end, the inputs and a store meet."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tqdm.auto import tqdm
+
+from mmproj import builders, runtime
+from mmproj.encoding.counting import count_tokens
+from mmproj.encoding.frontend import FrontEnd, Model, load, load_config
+from mmproj.encoding.pipeline import modules_for
+from mmproj.errors import ConfigError, MediaError
+from mmproj.jobs.inputs import Input, listed, read_now, unpacked
+from mmproj.jobs.job import BATCH_TOKENS, Job
+from mmproj.jobs.selection import Selection, once_each
+from mmproj.plumbing.threads import ahead
+from mmproj.spec.config import Modality
+from mmproj.store.continuing import check_same
+from mmproj.store.index import INDEX, Index
+from mmproj.store.ledger import writes_to, writing
+from mmproj.store.manifest import Manifest, Storage
+
+
+class Summary(NamedTuple):
+    """What one job did with its inputs."""
+
+    encoded: int
+    duplicates: int
+    unchanged: int
+    failed: int
+    passed_over: int
+    tokens: int
+    damaged_shards: list[str]
+
+
+class Estimate(NamedTuple):
+    items: int
+    tokens: int
+    nbytes: int
+    unreadable: int
+
+
+def embed(
+    model: Model | FrontEnd,
+    inputs: Any,
+    out: str | os.PathLike[str],
+    *,
+    storage: Storage = "exact",
+    only: Modality | None = None,
+    batch_tokens: int = BATCH_TOKENS,
+    ray_workers: int | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Summary:
+    """Encode what a store lacks of the inputs: paths, or pairs of key and media. Other keywords are `load`'s.
+
+    `progress` shows a bar; by default, on a terminal only.
+    """
+    if storage not in ("exact", "int8") or batch_tokens < 1 or (ray_workers is not None and ray_workers < 1):
+        raise ConfigError('storage must be "exact" or "int8", and batch_tokens and ray_workers must be positive')
+    if isinstance(model, FrontEnd) and (options or ray_workers):
+        raise ConfigError("a front end is already loaded; for load's options or for Ray, give the model's name")
+    folder, work = Path(out).expanduser().absolute(), _Work(storage, only, batch_tokens)
+
+    if isinstance(model, FrontEnd) or ray_workers is None:
+        front = model if isinstance(model, FrontEnd) else load(model, **options)
+        manifest, keywords = work.describe(front)
+    else:
+        cluster, loader = (
+            _cluster(),
+            partial(load, Path(model).absolute() if Path(model).is_dir() else model, **options),
+        )
+        manifest, keywords = cluster.on_a_worker(lambda: work.describe(loader()))
+
+    with writing(folder, manifest, keywords) as ledger, _bar(inputs, folder, progress) as bar:
+        todo, run = once_each(listed(inputs, folder)), ledger.run
+        if ray_workers is None:
+            job = work.jobs(front, folder, run)(ledger.commit, bar.update)
+            job.process(todo)
+            counts, met = job.counts, job.met
+        else:
+            pinned = partial(loader, revision=manifest.revision)
+            counts, met = cluster.process(
+                ledger, todo, lambda: work.jobs(pinned(), folder, run), ray_workers, bar.update
+            )
+        with writes_to(folder):
+            ledger.record(met.outlived(ledger.index.failures()))
+    outcomes = ("encoded", "duplicate", "unchanged", "failed", "passed over", "tokens")
+    return Summary._make([*(counts[outcome] for outcome in outcomes), ledger.damaged])
+
+
+class _Work(NamedTuple):
+    """A job's settings. They travel to Ray's workers."""
+
+    storage: Storage
+    only: Modality | None
+    batch_tokens: int
+
+    def describe(self, front: FrontEnd) -> tuple[Manifest, dict[str, str]]:
+        """The manifest of a new store, and the keyword of `load` for each of its settings that has one."""
+        if self.only is not None:
+            front.pipeline(self.only)
+        files = front.checkpoint.files
+        keywords = {f"{modality}.{key}": name for name, (modality, key) in builders.options_of(front.config).items()}
+        return Manifest(files.name, files.revision, front.fingerprint, front.settings, self.storage), keywords
+
+    def jobs(self, front: FrontEnd, folder: Path, run: int) -> Callable[..., Job]:
+        (wanted, keywords), found = self.describe(front), Manifest.read(folder)
+        check_same(found, wanted, folder, keywords)  # workers' devices may differ
+        pipelines = {modality: front.pipeline(modality) for modality in front.modalities}
+        selection, index = Selection(front.modalities, self.only), Index(folder / INDEX)
+        return partial(Job, pipelines, selection, folder, index, run, found.owner, batch_tokens=self.batch_tokens)
+
+
+def _cluster() -> Any:
+    try:
+        from mmproj.jobs import cluster
+    except ImportError as error:
+        raise ConfigError("Ray is not installed; install mmproj with its extra, [ray]") from error
+    return cluster
+
+
+@contextmanager
+def _bar(inputs: Any, out: Path, shown: bool | None) -> Iterator[Any]:
+    """Files are counted on the side, so that the job starts at once and its end is known soon."""
+    stopped = threading.Event()
+
+    def count() -> None:
+        total = 0
+        for each in unpacked(once_each(listed(inputs, out))):
+            total += each.source is not None
+            if stopped.is_set():
+                return
+        bar.total = total
+
+    with tqdm(unit="item", disable=None if shown is None else not shown, smoothing=0.05) as bar:
+        paths = [inputs] if not isinstance(inputs, list | tuple) else inputs
+        if not bar.disable and all(isinstance(each, str | os.PathLike) for each in paths):
+            threading.Thread(target=count, daemon=True).start()
+        elif isinstance(inputs, Sized):
+            bar.total = len(inputs)
+        try:
+            yield bar
+        finally:
+            stopped.set()
+
+
+def estimate(
+    model: Model,
+    inputs: Any,
+    *,
+    storage: Storage = "exact",
+    only: Modality | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    features: bool = False,
+    **options: Any,
+) -> Estimate:
+    """What `embed` would put in a new store, from the config and the files' headers. No weights are fetched."""
+    config = load_config(model, **options)
+    selection = Selection(builders.modalities(config), only)
+    itemsize = 1 if storage == "int8" else runtime.target_for(device, dtype, config.stored_dtype).dtype.itemsize
+    wanted = (only,) if only else selection.modalities
+    outputs = {name: modules_for(builders.build_graph(config, name).hir, features)[0].outputs for name in wanted}
+
+    def measure(each: Input) -> Estimate:
+        try:
+            if (each.source is None and not each.failure) or (modality := selection.modality_of(each)) is None:
+                return Estimate(0, 0, 0, 0)
+            tokens = count_tokens(config, features=features, **{modality: each.source})
+        except MediaError:
+            return Estimate(0, 0, 0, 1)
+        row = sum(level.width * itemsize + 4 * (storage == "int8") for level in outputs[modality].values())
+        return Estimate(1, tokens, tokens * row, 0)
+
+    total = Estimate(0, 0, 0, 0)
+    for one in ahead(measure, map(read_now, unpacked(once_each(listed(inputs))))):
+        total = Estimate(*map(sum, zip(total, one, strict=True)))
+    return total

@@ -1,0 +1,265 @@
+"""The bulk job: decoding on threads, the device, and writing on a thread, each behind a bounded queue."""
+
+import re
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from mmproj.encoding.pipeline import Item, Pipeline, check_finite
+from mmproj.errors import MediaError, NonFiniteError, StoreError
+from mmproj.jobs.inputs import ABSENT, Input, read_now, unpacked
+from mmproj.jobs.selection import Selection
+from mmproj.media.digests import digested
+from mmproj.media.kinds import kinds_of
+from mmproj.plumbing.files import stamp_of
+from mmproj.plumbing.threads import ahead
+from mmproj.spec.config import Modality
+from mmproj.spec.embedding import Embedding
+from mmproj.store.index import Index
+from mmproj.store.ledger import writes_to
+from mmproj.store.manifest import mark_of
+from mmproj.store.shard import Draft, Entry, Records
+from mmproj.store.survey import LOST
+
+Outcome = Literal["encoded", "duplicate", "unchanged", "failed", "passed over"]
+
+BATCH_TOKENS = 16_384
+SHARD_BYTES = 64 << 20
+SHARD_ENTRIES = 4096
+SHARD_SECONDS = 20.0
+"""About the most work that a crash can lose, besides the batch in hand."""
+_WINDOW_SECONDS = 2.0
+
+
+@dataclass
+class Task:
+    """One input on its way through the job."""
+
+    entry: Entry
+    outcome: Outcome | None
+    modality: Modality = "image"
+    item: Item | None = None
+    embedding: Embedding | None = None
+
+    def fail(self, cause: str) -> None:
+        self.entry, self.outcome, self.item, self.embedding = Entry(self.entry.key, failure=cause), "failed", None, None
+
+
+@dataclass
+class Met:
+    """What a job came across, as far as it tells which earlier failures have lost their cause."""
+
+    failed: set[str] = field(default_factory=set)
+    """Keys that have failed, in this job or before."""
+    finished: set[str] = field(default_factory=set)
+    """Folders and archives that were read to their end, as "name/". Keys that were repeated, as "key (again)"."""
+
+    def outlived(self, failures: Mapping[str, str]) -> list[Entry]:
+        """Entries that forget the failures of inputs that are there no more. Lost rows stay on record."""
+
+        def is_covered(key: str) -> bool:
+            folders = (key[: slash.end()] for slash in re.finditer(r"[/\\]", key))
+            return not self.finished.isdisjoint([re.sub(r"\(again \d+\)$", "(again)", key), *folders])
+
+        return [
+            Entry(key)
+            for key, cause in failures.items()
+            if key not in self.failed and cause != LOST and is_covered(key)
+        ]
+
+
+@dataclass
+class Job:
+    pipelines: Mapping[Modality, Pipeline]
+    selection: Selection
+    folder: Path
+    index: Index
+    run: int
+    owner: Mapping[str, Any]
+    commit: Callable[[str, Records], None]
+    """Called with each shard once it is on disk."""
+    progress: Callable[[int], object] = int
+    batch_tokens: int = BATCH_TOKENS
+    counts: Counter[str] = field(default_factory=Counter)
+    met: Met = field(default_factory=Met)
+
+    def __post_init__(self) -> None:
+        self._draft, self._drafted_at = Draft(self.owner), time.monotonic()
+        self._claimed: set[str] = set()
+        """Contents that are being encoded, and are not in the index yet."""
+        self._written: set[str] = set()
+
+    def process(self, inputs: Iterable[Input]) -> None:
+        """If it is interrupted, what has been encoded is still committed."""
+        writes: deque[Future[None]] = deque()
+        with ThreadPoolExecutor(1, thread_name_prefix="mmproj-writer") as writer:
+            try:
+                for window in self._windows(ahead(self._decode, self._to_do(inputs))):
+                    self._encode([task for task in window if task.item])
+                    writes.append(writer.submit(self._write, window))
+                    while writes and (len(writes) > 2 or writes[0].done()):
+                        writes.popleft().result()
+            finally:
+                for write in (*writes, writer.submit(self._flush)):
+                    write.result()
+
+    def _to_do(self, inputs: Iterable[Input]) -> Iterator[tuple[Input, Entry] | Task]:
+        for each in unpacked(inputs):
+            known = self.index.entry(each.key) or Entry(each.key)
+            if known.failure:
+                self.met.failed.add(each.key)
+            if self.index.entry(again := f"{each.key} (again)"):
+                self.met.finished.add(again)
+            if each.source is None and not each.failure:
+                self.met.finished.update(each.key + slash for slash in "/\\")
+                if known.failure or known.stamp:  # it could not be read before, or was a file of media
+                    yield Task(Entry(each.key), None)
+            elif known.content and each.stamp and (known.stamp == each.stamp + self.selection.mark):
+                yield Task(known, "unchanged")
+            else:
+                yield read_now(each), known
+
+    def _decode(self, to_do: tuple[Input, Entry] | Task) -> Task:
+        if isinstance(to_do, Task):
+            return to_do
+        each, known = to_do
+        task = Task(Entry(each.key), "passed over")
+        try:
+            if (modality := self.selection.modality_of(each, was_media=any(known[1:]))) is not None:
+                digest, source = digested(each.source, modality)
+                stamp = each.stamp and each.stamp + self.selection.mark
+                task = Task(Entry(each.key, f"{modality[0]}{digest[:32]}", stamp), "duplicate", modality)
+                if not self._is_known(str(task.entry.content)):
+                    task.item = self.pipelines[modality].decode(source)
+                if isinstance(each.source, Path) and stamp_of(each.source) != each.stamp:
+                    raise MediaError("it changed while the job was reading it")
+            elif known.content and _has_changed(each, known):
+                raise MediaError(f"it has changed, and this job takes only {self.selection.only}")
+        except MediaError as error:
+            if known.content and _is_only_out_of_reach(each, known, error):
+                return Task(known, "unchanged")
+            task.fail(str(error))
+        except Exception as error:  # whatever one file does to a decoder, the job goes on
+            task.fail(f"decoding it raised {error!r}")
+        return task
+
+    def _is_known(self, content: str) -> bool:
+        return content in self._claimed or self.index.content(content) is not None
+
+    def _windows(self, tasks: Iterable[Task]) -> Iterator[list[Task]]:
+        """Tasks in order, about a batch's worth at a time."""
+        window, tokens, opened = [], 0, time.monotonic()
+        for task in tasks:
+            if task.item and self._is_known(str(task.entry.content)):  # its twin was decoded at the same time
+                task.item = None
+            elif task.item:
+                self._claimed.add(str(task.entry.content))
+                tokens += task.item.tokens
+            window.append(task)
+            full = tokens >= self.batch_tokens or len(window) >= 256 or self._fills_a_batch(window, task)
+            if full or time.monotonic() - opened > _WINDOW_SECONDS:
+                yield window
+                window, tokens, opened = [], 0, time.monotonic()
+        yield window
+
+    def _fills_a_batch(self, window: list[Task], last: Task) -> bool:
+        """Whether one more item like the last would not fit the device's batch."""
+        return bool(last.item) and sum(task.item.share for task in (*window, last) if task.item) > 1
+
+    def _encode(self, tasks: list[Task]) -> None:
+        for modality in {task.modality for task in tasks}:
+            self._encode_some(self.pipelines[modality], [task for task in tasks if task.modality == modality])
+
+    def _encode_some(self, pipeline: Pipeline, tasks: list[Task]) -> None:
+        """When the device runs out of memory the batch is halved, for good, until a single piece is too much."""
+        items, allowed = [task.item for task in tasks if task.item], self.batch_tokens
+        while True:
+            try:
+                for task, embedding in zip(tasks, list(pipeline.run(items, self.batch_tokens)), strict=True):
+                    task.embedding, task.item, task.outcome = embedding, None, "encoded"
+                return
+            except (MemoryError, torch.OutOfMemoryError):
+                pass  # leaving the handler frees the failed run's tensors
+            halved = min(self.batch_tokens, sum(item.tokens for item in items)) // 2
+            if len(tasks) > 1:
+                self.batch_tokens = max(halved, 1)
+                for half in (tasks[: len(tasks) // 2], tasks[len(tasks) // 2 :]):
+                    self._encode_some(pipeline, half)
+                return
+            if len(items[0].pieces.sizes) == 1 or not halved:
+                self._claimed.discard(str(tasks[0].entry.content))
+                self.batch_tokens = allowed
+                return tasks[0].fail("the device has too little memory for it, even alone")
+            self.batch_tokens = halved
+
+    def _write(self, window: list[Task]) -> None:
+        for task in window:
+            self._record(task)
+            if task.outcome:
+                self.counts[task.outcome] += 1
+                self.progress(1)
+            if self._draft.nbytes >= SHARD_BYTES or len(self._draft.records.entries) >= SHARD_ENTRIES:
+                self._flush()
+        if time.monotonic() - self._drafted_at >= SHARD_SECONDS:
+            self._flush()
+
+    def _record(self, task: Task) -> None:
+        content = str(task.entry.content)
+        if task.embedding is not None:
+            try:
+                embedding = task.embedding.map(torch.Tensor.cpu)
+                check_finite(embedding.levels, task.entry.key)
+                self._draft.add(content, embedding)
+                self._written.add(content)
+                self.counts["tokens"] += len(embedding)
+            except NonFiniteError as error:
+                self._claimed.discard(content)
+                task.fail(str(error).removeprefix(f"{task.entry.key}: "))
+        elif task.outcome == "duplicate" and content not in self._written and not self.index.content(content):
+            task.fail("another input with the same content failed")
+        if task.entry.failure:
+            self.met.failed.add(task.entry.key)
+        if task.outcome in ("unchanged", "passed over"):
+            return
+        known = self.index.entry(task.entry.key)
+        if task.outcome == "duplicate" and known and known.content == content:
+            task.outcome = "unchanged"
+        if known != task.entry:
+            self._draft.records.entries.append(task.entry)
+        if known and known.content not in (None, task.entry.content):
+            self._draft.records.replaced.append(mark_of(known.key))
+
+    def _flush(self) -> None:
+        draft, self._draft, self._drafted_at = self._draft, Draft(self.owner), time.monotonic()
+        try:
+            with writes_to(self.folder):
+                if draft.records.entries or draft.records.contents:
+                    self.commit(draft.write(self.folder, self.run), draft.records)
+        except StoreError:
+            self._written.clear()
+            raise
+        indexed = {content for content in self._written if self.index.content(content)}
+        self._written -= indexed
+        self._claimed -= indexed
+
+
+def _has_changed(each: Input, known: Entry) -> bool:
+    if each.stamp and str(known.stamp).startswith(each.stamp):
+        return False
+    return digested(each.source, kinds_of(each.source)[0])[0][:32] != str(known.content)[1:]
+
+
+def _is_only_out_of_reach(each: Input, known: Entry, error: MediaError) -> bool:
+    """A file that is gone, or that may not be read but has its old size and time, is no reason to drop its rows."""
+    if each.failure and each.found and each.source:  # its archive is in doubt, but the bytes may be those that we know
+        return digested(each.source, "image")[0][:32] == str(known.content)[1:]
+    if not isinstance(each.source, Path):
+        return each.failure == ABSENT
+    is_same = (each.stamp or "").split(":")[:2] == (known.stamp or "").split(":")[:2]
+    return stamp_of(each.source) is None or (isinstance(error.__cause__, OSError) and is_same)

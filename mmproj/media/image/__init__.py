@@ -1,0 +1,1 @@
+"""Pictures: reading them, and carrying out views of them."""

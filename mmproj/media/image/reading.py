@@ -1,0 +1,180 @@
+"""Image files and objects as upright pixels."""
+
+import importlib
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import IO, Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageFile, ImageSequence
+
+from mmproj.errors import MediaError
+from mmproj.media.image.pillow_limit import our_limit, unlimit_avif
+from mmproj.media.image.pixels import Pixels, canvas, channels_last, check_size, of_array, of_image, rgb, turned
+from mmproj.media.source import File, blaming, is_file, lock_for, name_of, opened
+from mmproj.plumbing.threads import reserve
+
+ImageSource = File | Image.Image | NDArray[Any] | torch.Tensor
+
+_PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WEBP": "WebP", "GIF": "Gif", "BMP": "Bmp", "PPM": "Ppm", "TIFF": "Tiff"}
+_PLUGINS |= {"JPEG2000": "Jpeg2K", "AVIF": "Avif"}
+_DAMAGE = (EOFError, IndexError, KeyError, OSError, RuntimeError, SyntaxError, TypeError, ValueError, struct.error)
+
+# For each orientation tag: whether to transpose, to reverse the rows, and to reverse the columns.
+_UPRIGHT = (False, False, False)
+_TURNS = {
+    2: (False, False, True),
+    3: (False, True, True),
+    4: (False, True, False),
+    5: (True, False, False),
+    6: (True, False, True),
+    7: (True, True, True),
+    8: (True, True, False),
+}
+
+# Pillow brings a PNG's pixels to 8 bits, but not always its transparent colour. A grey's low bits hold it either way.
+_KEY_DEPTHS: dict[str, Callable[[Any], Any]] = {
+    "L;2": lambda grey: grey % 4 * 85,
+    "L;4": lambda grey: grey % 16 * 17,
+    "RGB;16B": lambda colour: tuple(channel >> 8 for channel in colour),
+}
+
+
+class NotAnImage(MediaError):
+    """No decoder claims the file, as opposed to one finding it damaged."""
+
+
+class ManyPages(MediaError):
+    """A document, of which one image would be only a part."""
+
+
+def load_image(source: ImageSource) -> Pixels:
+    """An image as uint8 [height, width, 3]: upright, in RGB, and on white where it is transparent."""
+    with blaming(name_of(source)):
+        return rgb(read_image(source))
+
+
+def read_image(source: ImageSource) -> Pixels:
+    if isinstance(source, np.ndarray | torch.Tensor):
+        return of_array(source)
+    with as_image(source) as image:
+        reserve(4 * image.width * image.height)
+        pixels = of_image(image) if image is source else _decode(image)
+        return turned(pixels, *_turn(image))
+
+
+def frame_of(animation: Image.Image, number: int) -> Pixels:
+    """One frame of an animation that `as_image` has opened, upright."""
+    animation.seek(number)
+    return turned(of_image(animation), *_turn(animation))
+
+
+def image_size(source: ImageSource) -> tuple[int, int]:
+    """The upright height and width, from the header."""
+    if isinstance(source, np.ndarray | torch.Tensor):
+        height, width = channels_last(source).shape[:2]
+        return height, width
+    with as_image(source) as image:
+        # Pillow turns a TIFF itself, and already reports the turned size.
+        return image.size if image.format != "TIFF" and _turn(image)[0] else image.size[::-1]
+
+
+@contextmanager
+def as_image(source: object) -> Iterator[Image.Image]:
+    try:
+        if isinstance(source, Image.Image):
+            with lock_for(source):
+                yield _checked(source)
+        elif is_file(source):
+            with opened(source) as file, our_limit():
+                yield _checked(open_image(file))
+        else:
+            raise MediaError("not an image: give a path, bytes, a file object, a PIL image, an array or a tensor")
+    except Image.DecompressionBombError as error:
+        raise MediaError(f"Pillow refuses it by PIL.Image.MAX_IMAGE_PIXELS: {error}") from error
+    except (*_DAMAGE, AssertionError) as error:
+        raise MediaError(f"truncated or damaged image ({error or 'its file was closed'})") from error
+
+
+@our_limit()
+def open_image(file: IO[bytes]) -> ImageFile.ImageFile:
+    """Ask Pillow's decoders in turn. Unlike `Image.open`, this tells a damaged file from one that none claims."""
+    start, refusal = file.read(16), None
+    for decode, accepts in _decoders():
+        if accepts is None or accepts(start) is True:
+            file.seek(0)
+            try:
+                return decode(file, "")
+            except SyntaxError as error:  # AVIF and HEIC claim the same start
+                refusal = error
+    raise refusal or NotAnImage(f"not an image: mmproj reads {', '.join(_PLUGINS)} and HEIC")
+
+
+def _decoders() -> Iterator[tuple[Callable[..., ImageFile.ImageFile], Callable[[bytes], bool | str] | None]]:
+    for name, plugin in _PLUGINS.items():
+        importlib.import_module(f"PIL.{plugin}ImagePlugin")
+        yield Image.OPEN[name]
+    import pi_heif  # used without being registered, which would change Pillow for the whole process
+
+    yield pi_heif.HeifImageFile, pi_heif.is_supported
+
+
+def _checked(image: Image.Image) -> Image.Image:
+    check_size(image.height, image.width)
+    # A caller who has moved to a later page has chosen it.
+    if image.format == "TIFF" and image.tell() == 0:
+        is_page = [
+            not page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1 for page in ImageSequence.Iterator(image)
+        ]
+        image.seek(0)
+        if sum(is_page) > 1:
+            raise ManyPages(f"it is a document of {sum(is_page)} pages; give each page as an image of its own")
+        if not is_page[0]:
+            raise MediaError("it starts with a thumbnail, as a camera's raw file does; export it as an ordinary image")
+    return image
+
+
+def _decode(image: Any) -> Pixels:
+    """Decode an image that we opened ourselves, and so may steer."""
+    if image.format == "HEIF":  # the plug-in's own `load` would hide a truncated file, as `_strict` describes
+        import pi_heif
+
+        image.fp.seek(0)
+        return of_image(pi_heif.open_heif(image.fp).to_pillow())
+    if image.format in ("JPEG", "MPO"):
+        image.load_read = _strict(image.fp.read)
+        if image.mode == "RGB":  # copying a large photo out of Pillow would take longer than decoding it
+            pixels, view = canvas(image.size)
+            image.im = view.im
+            image.load()
+            return pixels
+    elif image.format in ("PNG", "GIF", "BMP", "PPM", "TIFF"):
+        image.load_read = _strict(getattr(image, "load_read", image.fp.read))
+    elif image.format == "AVIF":
+        unlimit_avif(image)
+    if image.format == "PNG" and "transparency" in image.info and (to_8_bits := _KEY_DEPTHS.get(image.tile[0].args)):
+        image.info["transparency"] = to_8_bits(image.info["transparency"])
+    return of_image(image)
+
+
+def _strict(read: Callable[[int], bytes]) -> Callable[[int], bytes]:
+    """Running out of data is an error, even if some other library has set LOAD_TRUNCATED_IMAGES."""
+
+    def read_or_refuse(count: int) -> bytes:
+        with suppress(IndexError, struct.error):
+            if data := read(count):
+                return data
+        raise MediaError("truncated: the file ends before the image does")
+
+    return read_or_refuse
+
+
+def _turn(image: Image.Image) -> tuple[bool, bool, bool]:
+    try:
+        # The base class's method, since PNG's own would decode the image.
+        return _TURNS.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1), _UPRIGHT)
+    except _DAMAGE:
+        return _UPRIGHT

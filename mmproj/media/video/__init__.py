@@ -1,0 +1,1 @@
+"""Videos and animations: which frames they show, and when."""

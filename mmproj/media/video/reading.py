@@ -1,0 +1,119 @@
+"""Video files as the frames that are really shown, with their true times."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import IO, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mmproj.errors import MediaError
+from mmproj.media.image.pixels import Pixels, rgb
+from mmproj.media.image.reading import ImageSource, as_image, image_size, read_image
+from mmproj.media.source import File, blaming, is_file, name_of, opened
+from mmproj.media.video.animation import Animation, holds_animation
+
+VideoSource = File | tuple[Sequence[ImageSource] | Any, float]
+
+MAX_SAMPLED_PIXELS = 2_000_000_000
+
+
+class Video(NamedTuple):
+    frames: Pixels
+    """uint8 [frames, height, width, 3], upright."""
+    times: tuple[float, ...]
+    """When each frame appears, in seconds from the first."""
+    duration: float
+
+
+class Sampled(NamedTuple):
+    """Frames that the caller has already picked, so that all of them are taken."""
+
+    frames: Sequence[ImageSource]
+    rate: float
+
+
+class Footage(Protocol):
+    """An open video. Only `read` converts frames to pixels."""
+
+    size: tuple[int, int]
+    times: list[float]
+    duration: float
+
+    def read(self, indices: Sequence[int]) -> Iterator[Pixels]: ...
+
+
+class _Stills:
+    """A caller's own frames."""
+
+    def __init__(self, frames: Sequence[ImageSource], rate: float) -> None:
+        if not isinstance(rate, int | float | np.number) or not 1e-6 <= rate <= 1e6 or not len(frames):
+            raise MediaError("frames in memory are given as (frames, frames_per_second), with at least one frame")
+        self._frames, self.size = frames, image_size(frames[0])
+        self.times, self.duration = [number / rate for number in range(len(frames))], len(frames) / rate
+
+    def read(self, indices: Sequence[int]) -> Iterator[Pixels]:
+        for index in indices:
+            if (pixels := read_image(self._frames[index])).shape[:2] != self.size:
+                raise MediaError(f"frame {index} differs in size from the first")
+            yield pixels
+
+
+@contextmanager
+def open_video(source: object) -> Iterator[Footage]:
+    if isinstance(source, tuple) and len(source) == 2:
+        yield _Stills(*source)
+    elif is_file(source):
+        with opened(source) as file, (_animation if holds_animation(file) else _movie)(file) as footage:
+            yield footage
+    else:
+        raise MediaError("not a video: give a path, bytes, a file object or (frames, frames_per_second)")
+
+
+@contextmanager
+def _animation(file: IO[bytes]) -> Iterator[Footage]:
+    with as_image(file) as image:
+        yield Animation(image)
+
+
+@contextmanager
+def _movie(file: IO[bytes]) -> Iterator[Footage]:
+    from mmproj.media.container import open_container  # FFmpeg is slow to load
+    from mmproj.media.video.ffmpeg import Movie
+
+    with open_container(file, "a video") as container:
+        yield Movie(file, container)
+
+
+def shown_at(footage: Footage, slots: Sequence[int]) -> list[int]:
+    """The frames to take for indices that were picked as if the frame rate were constant.
+
+    Each is the frame on show in the middle of its slot. Where that would repeat one, its neighbours stand in.
+    """
+    count = len(footage.times)
+    indices = [bisect_right(footage.times, (slot + 0.5) * footage.duration / count) - 1 for slot in slots]
+    for at in range(len(indices)):
+        earliest = indices[at - 1] + 1 if at else 0
+        indices[at] = min(max(indices[at], earliest), count - len(indices) + at)
+    return indices
+
+
+def check_sampled(count: int, height: int, width: int, way_out: str) -> None:
+    if count * height * width > MAX_SAMPLED_PIXELS:
+        limit = f"the limit of {MAX_SAMPLED_PIXELS // 10**6} megapixels in all"
+        raise MediaError(f"{count} frames of {width}x{height} are past {limit}; {way_out}")
+
+
+def load_video(source: VideoSource, frames: int = 32) -> Video:
+    """At most `frames` frames, spread evenly over the video's time."""
+    with blaming(name_of(source)), open_video(source) as footage:
+        if frames < 1:
+            raise MediaError(f"cannot take {frames} frames")
+        total = len(footage.times)
+        count = min(frames, total)
+        indices = shown_at(footage, [number * total // count for number in range(count)])
+        check_sampled(count, *footage.size, "ask for fewer")
+        pixels = np.empty((count, *footage.size, 3), np.uint8)
+        for slot, frame in zip(pixels, footage.read(indices), strict=True):
+            slot[...] = rgb(frame)
+        return Video(pixels, tuple(footage.times[index] for index in indices), footage.duration)

@@ -1,0 +1,1 @@
+"""Files and threads. Nothing here knows of models or media."""

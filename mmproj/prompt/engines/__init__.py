@@ -1,0 +1,1 @@
+"""Handing a prompt to an LM: one file for each engine."""

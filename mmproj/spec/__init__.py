@@ -1,0 +1,1 @@
+"""What builders state and the rest obeys: settings, geometry, dialects, and the Embedding."""

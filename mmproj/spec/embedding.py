@@ -1,0 +1,69 @@
+"""What encoding an item gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from html import escape
+
+from torch import Tensor
+
+from mmproj.spec.config import Modality
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Embedding:
+    """An image, clip or video as tokens in an LM's space, with whatever else that LM needs to place them."""
+
+    tensor: Tensor
+    """[tokens, LM hidden size]."""
+    modality: Modality
+    grid: tuple[int, int, int] | None = None
+    """For pictures, the tokens as (pieces, rows, columns). A piece is a tile, a frame or a pair of frames."""
+    tiles: tuple[int, int] = (0, 0)
+    """The rows and columns of tiles that the model sees besides the whole picture."""
+    times: tuple[float, ...] = ()
+    """When each sampled frame of a video appears, in seconds."""
+    duration: float = 0.0
+    """The seconds of a clip or video."""
+    deepstack: tuple[Tensor, ...] = ()
+    """Further levels, each shaped like `tensor`, that some LMs add after their first layers."""
+
+    fingerprint: str = ""
+    """Of the weights that made it. A prompt takes only embeddings of its own model."""
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Embedding":
+        """With `change` applied to every level, as in `embedding.map(torch.Tensor.cpu)`."""
+        return replace(self, tensor=change(self.tensor), deepstack=tuple(map(change, self.deepstack)))
+
+    @property
+    def levels(self) -> tuple[Tensor, ...]:
+        return self.tensor, *self.deepstack
+
+    @property
+    def by_piece(self) -> Tensor:
+        """[pieces, tokens, width]. A clip is one piece."""
+        return self.tensor.unflatten(0, (self.grid[0] if self.grid else 1, -1))
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes * (1 + len(self.deepstack))
+
+    def __len__(self) -> int:
+        return len(self.tensor)
+
+    def _repr_html_(self) -> str:
+        norms = self.tensor.detach().float().norm(dim=1)
+        facts = {
+            "grid": self.grid and " x ".join(map(str, self.grid)),
+            "tiles": any(self.tiles) and " x ".join(map(str, self.tiles)),
+            "duration": self.duration and f"{self.duration:.2f} s",
+            "frames": len(self.times),
+            "deepstack levels": len(self.deepstack),
+            "token norms": f"{norms.min():.3g} to {norms.max():.3g}",
+            "weights": self.fingerprint[:12],
+        }
+        rows = "".join(f"<tr><td>{name}</td><td>{escape(str(fact))}</td></tr>" for name, fact in facts.items() if fact)
+        return f"<b>{escape(repr(self)[1:-1])}</b><table>{rows}</table>"
+
+    def __repr__(self) -> str:
+        dtype = str(self.tensor.dtype).removeprefix("torch.")
+        return f"<Embedding of {self.modality}: {dtype}{list(self.tensor.shape)} on {self.tensor.device}>"

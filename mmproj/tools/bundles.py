@@ -1,0 +1,79 @@
+"""Saving graphs, and front ends as folders that `load` opens."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from mmproj import builders, runtime
+from mmproj.checkpoint import open_checkpoint
+from mmproj.checkpoint.checksums import BLANK, add_checksum
+from mmproj.errors import CheckpointError, GraphError
+from mmproj.hir import ProjectionGraph
+from mmproj.hir.serial import from_json, to_json
+from mmproj.plumbing.files import atomically, parse_json, partial_name
+from mmproj.spec.config import CONFIG_FILES
+
+Place = str | os.PathLike[str]
+
+_PROMPT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tekken.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def save_graph(graph: ProjectionGraph, path: Place) -> None:
+    with atomically(Path(path)) as out:
+        out.write(json.dumps(to_json(graph.hir)).encode())
+
+
+def load_graph(path: Place) -> ProjectionGraph:
+    """A saved graph. It needs neither a config nor a builder."""
+    try:
+        return ProjectionGraph.of(from_json(parse_json(Path(path).read_bytes())))
+    except (GraphError, OSError, ValueError) as error:
+        raise GraphError(f"{path} cannot be loaded: {error}") from error
+
+
+@contextmanager
+def new_bundle(out: Place, weights: Mapping[str, Tensor]) -> Iterator[Path]:
+    """A folder with these weights, to add files to. It takes its name only once it is whole."""
+    folder = Path(out).expanduser().absolute()
+    draft = partial_name(folder)
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            raise CheckpointError(f"{out} is not empty; give a new or empty folder")
+        draft.mkdir(parents=True)
+        copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in weights.items()}
+        save_file(copies, draft / "model.safetensors", {"format": "pt", **BLANK})
+        with (draft / "model.safetensors").open("r+b") as file:
+            add_checksum(file)
+        yield draft
+        for path in draft.iterdir():  # or a power cut could leave the name on files of zeros
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        draft.replace(folder)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"cannot write to {out}: {getattr(error, 'strerror', error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def extract(model: Place, out: Place, revision: str | None = None) -> None:
+    """Write a model's front end alone: its tensors as they are stored, its configs and its tokenizer."""
+    checkpoint = open_checkpoint(model, revision)
+    graphs = [builders.build_graph(checkpoint.config, name).hir for name in builders.modalities(checkpoint.config)]
+    with new_bundle(out, runtime.checked(graphs, checkpoint)) as folder:
+        for file in filter(checkpoint.files.__contains__, (*CONFIG_FILES, *_PROMPT_FILES)):
+            shutil.copyfile(checkpoint.files.path(file), folder / file)
