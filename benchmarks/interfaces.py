@@ -42,7 +42,7 @@ def preprocessing(args):
         config = mmproj.load_config(model)
         geometry, processor = (
             builders.encoder_for(config, modality).geometry(config),
-            Reference.load(model).processors[modality],
+            Reference(model).stock(modality).processor,
         )
         read, cut = (peers.read_audio, audio_pieces) if modality == "audio" else (str, image_pieces)
         _versus(
@@ -99,7 +99,7 @@ def ways_in(args):
 
 def bulk(args):
     model, (_, files) = models.checkpoint("gemma-4-12B-it", args.scratch), media.files("128 mixed photos", args.scratch)
-    front, reference = mmproj.load(model, device=args.device, dtype="bfloat16"), Reference.load(model, torch.bfloat16)
+    front, reference = mmproj.load(model, device=args.device, dtype="bfloat16"), Reference(model, torch.bfloat16)
     reference.model.to(args.device)
 
     @torch.no_grad()
@@ -107,13 +107,13 @@ def bulk(args):
         """Workers preprocess batches, and each batch's embeddings are saved as one file."""
 
         def collate(paths):
-            return paths, reference.processors["image"](paths, return_tensors="pt")
+            return paths, reference.stock("image").processor(paths, return_tensors="pt")
 
         with tempfile.TemporaryDirectory(dir=args.scratch) as out:
             for number, (paths, inputs) in enumerate(
                 DataLoader(files, 4, num_workers=mmproj.plumbing.threads.WORKERS, collate_fn=collate)
             ):
-                rows = reference.call(reference.model.get_image_features, inputs).pooler_output
+                rows = reference.stock("image").output(inputs).pooler_output
                 save_file({path: each.cpu().clone() for path, each in zip(paths, rows, strict=True)}, f"{out}/{number}")
 
     def job():

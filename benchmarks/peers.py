@@ -28,7 +28,7 @@ def decoded(reference, modality, path):
     """The media and the processor's settings. A processor reads an image's path with torchvision, its fastest way."""
     if modality != "video":
         return read_audio(path) if modality == "audio" else path, {}
-    processor = reference.processors["video"]
+    processor = reference.stock("video").processor
     samples = processor.do_sample_frames or reference.model.config.model_type == "smolvlm"
     pick = (lambda metadata, **_: processor.sample_frames(metadata)) if samples else None
     frames, metadata = load_video(path, backend="pyav", sample_indices_fn=pick)
@@ -57,7 +57,7 @@ def unload():
 
 
 def _reference(model, dtype, device, compiled, **options):
-    reference = Reference.load(model, getattr(torch, dtype), **options)
+    reference = Reference(model, getattr(torch, dtype), **options)
     reference.model.to(device)
     for tower in filter(None, (getattr(reference.model, name, None) for name in _TOWERS if compiled)):
         tower.compile(options={"freezing": True})
@@ -89,19 +89,10 @@ def transformers_workers(case, dtype, device, compiled=False):
     if len(case.files) < 8:
         return None
     reference = transformers_eager(case, dtype, device, compiled).args[0]
-    processor = reference.processors[case.modality]
+    stock = reference.stock(case.modality)
 
     def collate(paths):
-        if case.modality == "audio":
-            return reference.audio_inputs(list(map(read_audio, paths)))
-        return processor(paths, return_tensors="pt")
-
-    def embed(inputs):
-        if case.modality == "audio":
-            return [reference.audio_features(inputs)]
-        return [
-            rows.flatten(0, -2) for rows in reference.call(reference.model.get_image_features, inputs).pooler_output
-        ]
+        return stock.inputs(list(map(read_audio, paths)) if case.modality == "audio" else paths)
 
     workers = len(os.sched_getaffinity(0))
     how = {"num_workers": workers, "collate_fn": collate, "pin_memory": device == "cuda", "persistent_workers": True}
@@ -109,7 +100,7 @@ def transformers_workers(case, dtype, device, compiled=False):
 
     @torch.no_grad()
     def run(files):
-        return [rows for inputs in loader for rows in embed(inputs)]
+        return [stock.levels(inputs)[0] for inputs in loader]
 
     return run
 
@@ -131,7 +122,7 @@ class _Tile(torch.nn.Module):
 
 def _exported(case, compile_file):
     """A specialist runtime on the exported network, behind transformers' own preprocessing."""
-    reference = Reference.load(case.model, **case.options)
+    reference = Reference(case.model, **case.options)
     kind = reference.model.config.model_type
     if kind not in ("idefics3", "whisper"):
         return None
@@ -139,7 +130,7 @@ def _exported(case, compile_file):
     if not (path := case.scratch / f"{case.name}.onnx").exists():
         example = torch.zeros((1, 80, 3000) if kind == "whisper" else (1, 3, 512, 512))
         torch.onnx.export(network, (example,), path, verbose=False)
-    infer, processor = compile_file(str(path)), reference.processors[case.modality]
+    infer, processor = compile_file(str(path)), reference.stock(case.modality).processor
 
     def one(path):
         if kind == "whisper":

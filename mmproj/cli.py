@@ -164,18 +164,18 @@ def verify(args: argparse.Namespace) -> Exit:
 def check(args: argparse.Namespace) -> Exit:
     """Compare a checkpoint's embeddings of your files with those of transformers in float32."""
     try:
-        from mmproj.tools.reference import compare
+        from mmproj.tools.reference import verdicts
     except ImportError as error:
         raise mmproj.ConfigError("checking needs transformers; install mmproj with its extra, [reference]") from error
-    dtype, verdicts = "float32" if args.dtype == "auto" else args.dtype, []
-    for verdict in compare(args.model, args.files, args.device, dtype, **_options(args)):
+    dtype, passed = "float32" if args.dtype == "auto" else args.dtype, []
+    for verdict in verdicts(args.model, args.files, args.device, dtype, **_options(args)):
         print(
             "ok  " if verdict.passed else "FAIL",
             f"error {verdict.error:.1e}, allowed {verdict.bound:.1e}:",
             verdict.file,
         )
-        verdicts.append(verdict.passed)
-    return Exit.SUCCESS if all(verdicts) else Exit.FAILURE
+        passed.append(verdict.passed)
+    return Exit.SUCCESS if all(passed) else Exit.FAILURE
 
 
 def inspect(args: argparse.Namespace) -> Exit:

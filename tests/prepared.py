@@ -33,8 +33,8 @@ def write_stock_results(folder):
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
     text = processor.apply_chat_template(QUESTION, add_generation_prompt=True)
     results = {
-        "harbour.png": Reference.load(SMOLVLM, do_image_splitting=False).encode("image", picture)[0],
-        "chime.flac": Reference.load(WHISPER).encode("audio", soxr.resample(samples.mean(1), rate, 16_000))[0],
+        "harbour.png": Reference(SMOLVLM, do_image_splitting=False).encode("image", picture)[0],
+        "chime.flac": Reference(WHISPER).encode("audio", soxr.resample(samples.mean(1), rate, 16_000))[0],
         "ids": torch.tensor(processor(text=text, images=[picture]).input_ids[0]),
     }
     save_file(results, folder / "stock.safetensors")

@@ -19,7 +19,7 @@ NOISE = np.random.default_rng(0).integers(0, 256, (1500, 1500, 3), np.uint8)
 
 @pytest.fixture(scope="module")
 def reference(tiny):
-    return cache(lambda name: Reference.load(tiny(name)))
+    return cache(lambda name: Reference(tiny(name)))
 
 
 @pytest.mark.parametrize(

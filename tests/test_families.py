@@ -31,14 +31,14 @@ ITEMS = {
 
 @pytest.fixture(scope="module")
 def reference(tiny):
-    return cache(lambda name, dtype=torch.float32: Reference.load(tiny(name), dtype))
+    return cache(lambda name, dtype=torch.float32: Reference(tiny(name), dtype))
 
 
 def expected(reference, modality, item, **settings):
     if modality == "video":
         frames, rate = item
         metadata = VideoMetadata(len(frames), rate, duration=len(frames) / rate)
-        sampling = sampling_of(reference.model.config.model_type, reference.processors["video"])
+        sampling = sampling_of(reference.model.config.model_type, reference.stock("video").processor)
         return reference.encode("video", frames, video_metadata=[metadata], **settings or sampling)
     return reference.encode(modality, item[0] if modality == "audio" else item, **settings)
 
@@ -94,7 +94,7 @@ def test_float16_is_close(front, name, modality):
     ],
 )
 def test_image_options_do_what_transformers_do(tiny, front, name, options):
-    ours, theirs = mmproj.load(tiny(name), device="cpu", **options), Reference.load(tiny(name), **options)
+    ours, theirs = mmproj.load(tiny(name), device="cpu", **options), Reference(tiny(name), **options)
     assert len(ours.encode_image(ITEMS["image"][0])) != len(front(name).encode_image(ITEMS["image"][0]))
     for item in ITEMS["image"]:
         assert error(ours.encode_image(item).tensor, theirs.encode("image", item)[0]) < 1e-4
@@ -161,9 +161,9 @@ def test_an_embedding_carries_its_layout(front):
 
 def tower_output(reference, picture):
     """The last hidden state of transformers' tower, for one picture."""
-    inputs = reference.processors["image"]([picture], return_tensors="pt")
+    inputs = reference.stock("image").processor([picture], return_tensors="pt")
     with torch.no_grad():
-        return reference.call(reference.model.get_image_features, inputs), inputs
+        return reference.stock("image").output(inputs), inputs
 
 
 @pytest.mark.parametrize("name", ["gemma3-odd", "smolvlm", "gemma4-large", "gemma4_unified"])

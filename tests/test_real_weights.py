@@ -24,7 +24,7 @@ def compare(model, modality, files, read, **options):
     for dtype in (torch.float32, torch.bfloat16):
         front, reference = (
             mmproj.load(model, device="cpu", dtype=dtype, **options),
-            Reference.load(model, dtype, **options),
+            Reference(model, dtype, **options),
         )
         ours[dtype] = [embedding.tensor for embedding in front.encode(modality, files)]
         theirs[dtype] = [reference.encode(modality, read(file))[0] for file in files]
@@ -75,11 +75,11 @@ def test_smolvlm2_video(tmp_path):
     still, path = photo(144, 256, "coffee"), tmp_path / "pan.mp4"
     path.write_bytes(encoded_video(np.stack([np.roll(still, 9 * number, axis=1) for number in range(8)]), 4))
     model = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-    reference = Reference.load(model)
+    reference = Reference(model)
     frames, _ = load_video(
         str(path),
         backend="pyav",
-        sample_indices_fn=lambda metadata, **_: reference.processors["video"].sample_frames(metadata),
+        sample_indices_fn=lambda metadata, **_: reference.stock("video").processor.sample_frames(metadata),
     )
     assert (
         error(mmproj.load(model, device="cpu").encode_video(path).tensor, reference.encode("video", frames)[0]) < 1e-4

@@ -34,7 +34,7 @@ def with_outer_delimiters(prompt):
     """Around a video of timestamped pieces, vLLM keeps the template's delimiters, as it does when given pixels."""
     ids = prompt.input_ids.tolist()
     for item in reversed(prompt.items):
-        if item.embedding.modality == "video" and prompt.lm.handoff.grids and prompt.lm.handoff.grids.by_piece:
+        if item.embedding.modality == "video" and hasattr(prompt.lm.handoff, "piece_times"):
             start, end = ids[item.runs[0].start - 1], ids[item.runs[0].stop]
             ids[item.span.start : item.span.stop] = [start, *ids[item.span.start : item.span.stop], end]
     return ids

@@ -9,6 +9,7 @@ from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Speller
 from mmproj.spec.geometry import Cutter, Sampler, Windows
+from mmproj.spec.stock import Stock
 
 Geometry = TypeVar("Geometry")
 
@@ -23,6 +24,8 @@ class Encoder(Generic[Geometry]):
     """The part of config.json without which a checkpoint lacks this modality."""
     options: tuple[str, ...] = ()
     """The preprocessing settings that a caller may change."""
+    stock: type[Stock] = Stock
+    """How transformers computes the same."""
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from mmproj.errors import GraphError
 
-if TYPE_CHECKING:
-    from mmproj.hir.node import Node
+Lengths = Any
+"""A layout node that holds one count per item. Nodes are built on facts, so this file cannot name their type."""
 
 
 @dataclass(frozen=True)
 class Dim:
-    """A packed axis: `factor` times the sum of `lengths`, a layout node that holds one count per item.
+    """A packed axis: `factor` times the sum of `lengths`. Without those, it has `factor` rows per item."""
 
-    Without `lengths` the axis has `factor` rows per item.
-    """
-
-    lengths: Node | None = None
+    lengths: Lengths | None = None
     factor: int = 1
 
     def __mul__(self, factor: int) -> Dim:
@@ -34,13 +31,14 @@ class Dim:
 Shape = tuple[int | Dim, ...]
 
 
-def total(lengths: Node) -> int | Dim:
+def total(lengths: Lengths) -> int | Dim:
     """The extent of an axis that packs items of these lengths."""
     if lengths.fact.value is not None:
         return int(lengths.fact.value.sum())
     # `n * 4` keeps the symbol of `n`, so that a later reshape can join four rows.
-    if lengths.op.name == "mul" and isinstance(lengths.args[1], int):
-        return total(lengths.args[0]) * lengths.args[1]
+    match lengths.op.name, lengths.args:
+        case "mul", (counts, int(factor)):
+            return total(counts) * factor
     return Dim(lengths)
 
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from mmproj.errors import MmprojError, PromptError
 from mmproj.plumbing.files import parse_json
-from mmproj.prompt.batch import Batch, Side
+from mmproj.prompt.engines.transformers import Side
 from mmproj.prompt.messages import BESIDE
 from mmproj.prompt.parts import is_given, is_media
-from mmproj.prompt.prompt import Prompt
+from mmproj.prompt.prompt import Batch, Prompt
 
 _VARIABLES = ("tools", "documents")
 _NAMES_MEDIA = re.compile(r"(image|img|photo|picture|audio|speech|video)s?_?(path|url|file|filename)?s?", re.IGNORECASE)

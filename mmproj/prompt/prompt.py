@@ -1,126 +1,84 @@
-"""A prompt: token ids, and the embeddings that belong among them."""
+"""Prompts and batches of them, with a method for each engine that takes them."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
-from typing import Any, Literal, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from mmproj.checkpoint import Checkpoint
 from mmproj.errors import PromptError
-from mmproj.prompt.towers import TowerSample
-from mmproj.spec.dialect import Handoff
-from mmproj.spec.embedding import Embedding
-
-TOKEN_TYPES = {"image": 1, "video": 2, "audio": 3}
-
-
-class Placed(NamedTuple):
-    embedding: Embedding
-    runs: tuple[range, ...]
-    """The positions that its rows take."""
-    span: range
-    """Those, with its delimiters and timestamps."""
-
-    @property
-    def positions(self) -> list[int]:
-        return [position for run in self.runs for position in run]
-
-    def shifted(self, by: int) -> Placed:
-        *runs, span = (range(each.start + by, each.stop + by) for each in (*self.runs, self.span))
-        return Placed(self.embedding, tuple(runs), span)
+from mmproj.prompt.engines.embedded import Embedded, embedded
+from mmproj.prompt.engines.sglang import sglang_keywords
+from mmproj.prompt.engines.transformers import Side, keywords_for
+from mmproj.prompt.engines.vllm import vllm_prompt
+from mmproj.prompt.placement import Placement, check_labels
 
 
-class Lm(NamedTuple):
-    """The LM that a prompt is for."""
+class Prompt(Placement):
+    """One conversation as token ids, with the embeddings that belong among them. `prepare` makes one.
 
-    model_type: str
-    handoff: Handoff
-    tokens: dict[str, int]
-    """The placeholder of each modality."""
-    pad: int
-    checkpoint: Checkpoint
-    tower: TowerSample
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Prompt:
-    input_ids: Tensor
-    """[tokens], with a placeholder for each row of each item."""
-    items: tuple[Placed, ...]
-    lm: Lm
-    unexpanded: Tensor | None = None
-    """The ids with each item's marker as the template wrote it. None if the prompt was cut or given as ids."""
-    answers: Tensor | None = None
-    """For training: which tokens the assistant wrote."""
-
-    def __len__(self) -> int:
-        return len(self.input_ids)
-
-    @property
-    def token_types(self) -> Tensor:
-        """0 for text, 1 for an image's rows, 2 for a video's and 3 for a clip's."""
-        types = torch.zeros_like(self.input_ids)
-        for item in self.items:
-            types[item.positions] = TOKEN_TYPES[item.embedding.modality]
-        return types
-
-    def truncated(self, max_length: int, drop: Literal["start", "end"] = "end") -> Prompt:
-        """At most `max_length` tokens. An item that the cut would pass through is dropped whole."""
-        if drop not in ("start", "end") or max_length < 1:
-            raise PromptError(f'a prompt is cut at its "start" or "end" to 1 token or more, not {drop!r}, {max_length}')
-        if len(self) <= max_length:
-            return self
-        cut = max_length if drop == "end" else len(self) - max_length
-        for span in (item.span for item in (reversed(self.items) if drop == "end" else self.items)):
-            if span.start < cut < span.stop:
-                cut = span.start if drop == "end" else span.stop
-        start, stop = (0, cut) if drop == "end" else (cut, len(self))
-        items = tuple(item.shifted(-start) for item in self.items if start <= item.span.start < stop)
-        answers = None if self.answers is None else self.answers[start:stop]
-        return replace(self, input_ids=self.input_ids[start:stop], items=items, unexpanded=None, answers=answers)
-
-    def splice(self, text_embeddings: Tensor) -> Tensor:
-        """A copy of [tokens, width] with the items' rows in the placeholders' places. Gradients pass to the rest."""
-        if any(item.embedding.deepstack for item in self.items):
-            raise PromptError(
-                "one tensor of embeddings cannot carry this model's deepstack levels, and without them its answers "
-                "are silently wrong; use for_transformers() or for_vllm()"
-            )
-        widths = {item.embedding.tensor.shape[1] for item in self.items}
-        if text_embeddings.shape[:-1] != self.input_ids.shape or widths - {text_embeddings.shape[-1]}:
-            wanted = [len(self), *(widths or ["width"])]
-            raise PromptError(f"the text embeddings must be {wanted}, not {list(text_embeddings.shape)}")
-        spliced = text_embeddings.clone()
-        for item in self.items:
-            spliced[item.positions] = item.embedding.tensor.to(spliced)
-        return spliced
+    Example:
+        prompt = front.prepare([{"role": "user", "content": [photo, "What is this?"]}])
+        tokens = model.generate(**prompt.for_transformers(model))[0, len(prompt) :]
+    """
 
     def for_transformers(self, model: Any) -> dict[str, Any]:
-        """The keywords for one call of `model.generate` or `model`. Its own tower is not run."""
-        from mmproj.prompt.batch import Batch
-
+        """The keywords for one call of `model.generate` or `model`. See `Batch.for_transformers`."""
         return Batch([self]).for_transformers(model)
 
-    def embedded(self, dtype: torch.dtype | None = None) -> Any:
-        """The LM's finished input, from the rows of its token table that the prompt uses. No LM is loaded."""
-        from mmproj.prompt.engines.embedded import embedded
+    def embedded(self, dtype: torch.dtype | None = None) -> Embedded:
+        """The LM's finished input, from the rows of its token table that the prompt uses. No LM is loaded.
 
+        Args:
+            dtype: By default that of the embeddings, or in a prompt without any, that of the table.
+
+        Raises:
+            PromptError: If the LM takes further levels, which this form cannot carry.
+            CheckpointError: If the checkpoint has no token table of floats.
+        """
         return embedded(self, dtype)
 
     def for_vllm(self) -> dict[str, Any]:
-        """The prompt for vLLM's `LLM.generate`."""
-        from mmproj.prompt.engines.vllm import for_vllm
-
-        return for_vllm(self)
+        """The prompt for vLLM's `LLM.generate`. Raises PromptError if vLLM could not take it faithfully."""
+        return vllm_prompt(self)
 
     def for_sglang(self) -> dict[str, Any]:
-        """The keywords for SGLang's `Engine.generate`."""
-        from mmproj.prompt.engines.vllm import for_sglang
+        """The keywords for SGLang's `Engine.generate`. Raises PromptError if SGLang could not take it faithfully."""
+        return sglang_keywords(self)
 
-        return for_sglang(self)
 
-    def __repr__(self) -> str:
-        return f"<Prompt of {len(self)} tokens with {[item.embedding for item in self.items]}>"
+@dataclass(frozen=True)
+class Batch:
+    """Prompts of one model, to be padded to one length.
+
+    Args:
+        prompts: One or more.
+        padding_side: "left" to generate, and "right" to train.
+        labels: Give the model labels too. Padding and media get none.
+
+    Raises:
+        PromptError: If the prompts are of several models, or if labels are wanted and one has nothing to learn.
+    """
+
+    prompts: Sequence[Prompt]
+    padding_side: Side = "left"
+    labels: bool = False
+
+    def __post_init__(self) -> None:
+        if self.padding_side not in ("left", "right"):
+            raise PromptError(f'padding_side must be "left" or "right", not {self.padding_side!r}')
+        if len({prompt.lm.checkpoint.files.name for prompt in self.prompts}) != 1:
+            raise PromptError("a batch takes one or more prompts of one model")
+        for number, prompt in enumerate(self.prompts if self.labels else ()):
+            check_labels(prompt, f"row {number}")
+
+    def for_transformers(self, model: Any) -> dict[str, Any]:
+        """The keywords for one call of `model.generate` or `model`, which may change them. Its tower is not run.
+
+        Args:
+            model: A transformers model. It may be wrapped, as by PEFT or DDP.
+
+        Raises:
+            PromptError: If it is another model, or its tower has an adapter or other weights than the front end's.
+        """
+        return keywords_for(model, self.prompts, self.padding_side, self.labels)

@@ -14,11 +14,13 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.errors import MediaError, PromptError
 from mmproj.media.pieces import MAX_TOKENS
 from mmproj.prompt.access import Access, Files
-from mmproj.prompt.batch import Side, check_labels
 from mmproj.prompt.collator import Collator
+from mmproj.prompt.engines.transformers import Side
+from mmproj.prompt.engines.vllm import vllm_messages
 from mmproj.prompt.messages import BESIDE, Message, split
 from mmproj.prompt.parts import Media
-from mmproj.prompt.prompt import Lm, Placed, Prompt
+from mmproj.prompt.placement import Lm, Placed, check_labels
+from mmproj.prompt.prompt import Prompt
 from mmproj.prompt.towers import TowerSample
 from mmproj.prompt.writer import Writer
 from mmproj.spec.config import Config, Modality
@@ -132,8 +134,6 @@ class Prompter:
 
     def for_vllm_chat(self, messages: Sequence[Message], *, fetch: bool = False, files: Files = False) -> list[Any]:
         """The messages for vLLM's chat API, with embeddings in the place of their media."""
-        from mmproj.prompt.engines.vllm import vllm_messages
-
         plain, media = split(messages, {}, Access(files, fetch is True), self.modalities)
         self._outlines(media)
         return vllm_messages(self._lm, plain, self._embeddings(media))
@@ -195,7 +195,7 @@ class Prompter:
     @cached_property
     def _lm(self) -> Lm:
         dialect = self._writer.dialect
-        tokens = {name: slot.token for name, slot in dialect.slots.items()}
+        tokens = {name: each.token for name, each in dialect.placeholders.items()}
         return Lm(
             self.config.model_type, dialect.handoff, tokens, self._writer.vocabulary.pad, self.checkpoint, self._tower
         )

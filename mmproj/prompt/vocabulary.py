@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Encoding, Tokenizer, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Encoding, Tokenizer, normalizers
 
 from mmproj.checkpoint import Checkpoint
 from mmproj.errors import CheckpointError, PromptError
@@ -22,17 +22,17 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 class Vocabulary:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._settings: dict[str, Any] = {}
+        self.settings: dict[str, Any] = {}
         for file in ("special_tokens_map.json", "tokenizer_config.json"):
-            self._settings |= checkpoint.read_json(file) if file in checkpoint.files else {}
+            self.settings |= checkpoint.read_json(file) if file in checkpoint.files else {}
         if "tokenizer.json" in checkpoint.files:
             self.tokenizer = _parsed(checkpoint.read_text("tokenizer.json"))
         elif "tekken.json" in checkpoint.files:
             self.tokenizer = from_tekken(checkpoint.read_json("tekken.json"))
-            self._settings |= {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+            self.settings |= {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
         else:
             raise CheckpointError(f"{checkpoint.files.name} has no tokenizer.json, which prompts need; copy it there")
-        self.named = _named_tokens(self._settings)
+        self.named = _named_tokens(self.settings)
         self._complete()
         self.has_own_tags = "tokenizer.json" in checkpoint.files
         """Mistral's library never reads a special token from text."""
@@ -46,7 +46,7 @@ class Vocabulary:
         tokenizer = self.tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        for _, token in sorted(self._settings.get("added_tokens_decoder", {}).items(), key=lambda pair: int(pair[0])):
+        for _, token in sorted(self.settings.get("added_tokens_decoder", {}).items(), key=lambda pair: int(pair[0])):
             if tokenizer.token_to_id(token["content"]) is None:
                 tokenizer.add_tokens([AddedToken(token["content"], **{f: token[f] for f in _FLAGS if f in token})])
         mend = normalizers.Replace(BREAK, "")
@@ -60,10 +60,6 @@ class Vocabulary:
             if (token := known.get(content)) is None or token.normalized or not token.special:
                 strips = {"lstrip": token.lstrip, "rstrip": token.rstrip} if token else {}
                 self.tokenizer.add_special_tokens([AddedToken(content, normalized=False, special=True, **strips)])
-
-    def rebuild_gpt2(self) -> None:
-        if str(self._settings.get("tokenizer_class")).startswith("GPT2"):
-            self.tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(self._settings.get("add_prefix_space")))
 
     @property
     def specials(self) -> list[str]:

@@ -15,7 +15,7 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.errors import PromptError
 from mmproj.plumbing.files import is_too_deep
 from mmproj.prompt.chat import Chat, check_variables
-from mmproj.prompt.prompt import Placed
+from mmproj.prompt.placement import Placed
 from mmproj.prompt.template import Plain, Template, compiled, published_template
 from mmproj.prompt.vocabulary import Vocabulary, escaper
 from mmproj.spec.dialect import Dialect, Speller
@@ -44,34 +44,34 @@ class Written(NamedTuple):
 
 
 class Writer:
-    """Knows one model's tokenizer, template and layouts."""
+    """Knows one model's tokenizer, template and phrases."""
 
     def __init__(
         self, checkpoint: Checkpoint, dialect_of: Callable[[Speller], Dialect], modalities: Sequence[str]
     ) -> None:
         self.vocabulary = vocabulary = Vocabulary(checkpoint)
         self.dialect = dialect = dialect_of(vocabulary.spell)
-        if dialect.rebuilds_gpt2:
-            vocabulary.rebuild_gpt2()
-        self._slots = {name: slot for name, slot in dialect.slots.items() if name in modalities}
+        if dialect.adjust_tokenizer:
+            dialect.adjust_tokenizer(vocabulary.tokenizer, vocabulary.settings)
+        self._placeholders = {name: each for name, each in dialect.placeholders.items() if name in modalities}
         # A processor may add a placeholder that its tokenizer's file lacks.
-        self._placeholders = {
-            name: vocabulary.tokenizer.id_to_token(slot.token) or slot.marker or vocabulary.spell(slot.token)
-            for name, slot in self._slots.items()
+        self._spelt = {
+            name: vocabulary.tokenizer.id_to_token(each.token) or each.marker or vocabulary.spell(each.token)
+            for name, each in self._placeholders.items()
         }
-        vocabulary.reserve(self._placeholders.values())
-        self._markers = {name: slot.marker or self._placeholders[name] for name, slot in self._slots.items()}
-        self._pattern = re.compile("|".join(map(self._pattern_of, self._slots)))
+        vocabulary.reserve(self._spelt.values())
+        self._markers = {name: each.marker or self._spelt[name] for name, each in self._placeholders.items()}
+        self._pattern = re.compile("|".join(map(self._pattern_of, self._placeholders)))
         self._escape_media = escaper(self._media_marks)
         self._escapers = lru_cache(maxsize=16)(self._escapers_for)
         self._published = published_template(checkpoint) or dialect.template
 
     @property
     def _media_marks(self) -> set[str]:
-        return {*self._markers.values(), *self._placeholders.values()}
+        return {*self._markers.values(), *self._spelt.values()}
 
     def _pattern_of(self, modality: str) -> str:
-        before, after = map(re.escape, self._slots[modality].delimiters)
+        before, after = map(re.escape, self._placeholders[modality].delimiters)
         return f"(?:{before})?(?P<{modality}>{re.escape(self._markers[modality])})(?:{after})?"
 
     def template(self, source: str | None, variables: Mapping[str, Any]) -> Template:
@@ -102,7 +102,7 @@ class Writer:
         """
         vocabulary, templates = self.vocabulary, [template, *map(compiled, filter(None, [self._published]))]
         turns = [self._empty_turns(each) or each.source for each in templates]
-        framing = "\0".join([*turns, *self._sample_layouts(), *vocabulary.reserved])
+        framing = "\0".join([*turns, *self._sample_phrases(), *vocabulary.reserved])
         known = "\0".join([framing, *(each.source for each in templates), *vocabulary.named.values()])
 
         def escaper_for(text: str) -> Escaper:
@@ -120,18 +120,22 @@ class Writer:
                 text += Chat(template, messages, self.vocabulary.named).render(False).text
         return text
 
-    def _sample_layouts(self) -> list[str]:
+    def _sample_phrases(self) -> list[str]:
         """The text around an item of each modality, with more tiles than any model cuts."""
         item = Embedding(torch.empty(0, 0), "image", (2, 1, 1), (32, 32), (0.0, 1.0), 2.0)
-        layouts = ((*slot.delimiters, *slot.lay_out(item)) for slot in self.dialect.slots.values())
-        return [part for layout in layouts for part in layout if isinstance(part, str)]
+        phrases = ((*each.delimiters, *each.phrase(item)) for each in self.dialect.placeholders.values())
+        return [part for phrase in phrases for part in phrase if isinstance(part, str)]
 
     def _for_template(self, part: dict[str, str]) -> dict[str, str]:
         kind = part["type"]
         if kind == "text":
             return part
         # Some templates look at a part's type, and some at its keys.
-        return {"type": "text", "text": self._markers[kind]} if self._slots[kind].as_text else {"type": kind, kind: ""}
+        return (
+            {"type": "text", "text": self._markers[kind]}
+            if self._placeholders[kind].as_text
+            else {"type": kind, kind: ""}
+        )
 
     def write(self, rendered: str, embeddings: Sequence[Embedding], stretches: Sequence[range] = ()) -> Written:
         """Only the embeddings' layouts are read, and not their values."""
@@ -143,7 +147,7 @@ class Writer:
         for item in laid:
             for place, rows in item.runs.items():
                 at = np.searchsorted(places, place)
-                ids[at], repeats[at] = self._slots[item.embedding.modality].token, rows
+                ids[at], repeats[at] = self._placeholders[item.embedding.modality].token, rows
         first = [0, *accumulate(repeats.tolist())]
 
         def placed(item: _Laid) -> Placed:
@@ -164,7 +168,7 @@ class Writer:
         return Written(expanded, tuple(map(placed, laid)), chosen_rows)
 
     def _lay_out(self, rendered: str, embeddings: Sequence[Embedding]) -> tuple[str, list[_Laid]]:
-        waiting = {name: [each for each in embeddings if each.modality == name] for name in self._slots}
+        waiting = {name: [each for each in embeddings if each.modality == name] for name in self._placeholders}
         marks = list(self._pattern.finditer(rendered))
         for name, given in waiting.items():
             if (found := sum(mark.lastgroup == name for mark in marks)) != len(given):
@@ -174,10 +178,10 @@ class Writer:
             name, runs = str(mark.lastgroup), {}
             embedding, start = waiting[name].pop(0), len(text) + mark.start() - done
             text += rendered[done : mark.start(name)]
-            for part in self._slots[name].lay_out(embedding):
+            for part in self._placeholders[name].phrase(embedding):
                 if isinstance(part, int):
                     runs[len(text)] = part
-                text += part if isinstance(part, str) else self._placeholders[name]
+                text += part if isinstance(part, str) else self._spelt[name]
             text, done = text + rendered[mark.end(name) : mark.end()], mark.end()
             laid.append(_Laid(embedding, start, len(text), runs, done))
         return text + rendered[done:], laid

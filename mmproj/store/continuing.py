@@ -47,7 +47,7 @@ def _differences(found: Manifest, wanted: Manifest, options: Mapping[str, str]) 
 
 
 def _settings_of_format_1(old: Mapping[str, Any], new: Mapping[str, Any], held: set[str]) -> dict[str, Any]:
-    """What release 0.1.0 recorded, in today's terms. Defaults have changed since, for Whisper and for Qwen's video."""
+    """What release 0.1.0 recorded, in today's terms. Two defaults have changed since."""
     settings = dict(old)
     if "audio.trim_padding" in new:  # it always trimmed, as features still are
         settings["audio.trim_padding"] = new["audio.trim_padding"] or not old["features"]

@@ -1,8 +1,10 @@
 """Gemma 3: SigLIP on a square picture, average-pooled to a fixed count of tokens."""
 
 import math
+from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
@@ -10,9 +12,10 @@ from mmproj.builders.layers.patches import Patches, resize_filter
 from mmproj.builders.towers.vit import SPELLINGS, Vit
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
-from mmproj.spec.dialect import LLAVA_TABLES, Dialect, Handoff, Layout, Slot, Speller
+from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Cut, Cutter, View
+from mmproj.spec.handoff import Handoff, LookUp
 
 CROP_OPTIONS = ("pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops", "pan_and_scan_min_ratio_to_activate")
 
@@ -63,12 +66,31 @@ def cutter(config: Config) -> Cutter:
     return cut
 
 
+def scaled(rows: Tensor) -> Tensor:
+    """Gemma multiplies what it looks up by the root of its width, which it first rounds to the same dtype."""
+    return rows * rows.new_tensor(rows.shape[-1] ** 0.5)
+
+
+class _Handoff(Handoff):
+    def pooled(self, embeddings: Sequence[Embedding]) -> Tensor:
+        return torch.cat([each.by_piece for each in embeddings])
+
+    def token_inputs(self, token_types: Tensor) -> dict[str, Tensor]:
+        return {"token_type_ids": token_types}
+
+    def text_embeddings(self, look_up: LookUp, ids: Tensor) -> Tensor:
+        return scaled(look_up(self.tables, ids))
+
+    def sglang_images(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
+        return {"feature": self.pooled(embeddings).cpu()}
+
+
 def dialect(config: Config, spell: Speller) -> Dialect:
     start, end = spell(token_id(config, "boi", 255_999)), spell(token_id(config, "eoi", 256_000))
 
-    def image(embedding: Embedding) -> Layout:
+    def image(embedding: Embedding) -> Phrase:
         crops = math.prod(embedding.tiles)
-        one: Layout = [f"\n\n{start}", len(embedding) // (crops + 1), f"{end}\n\n"]
+        one: Phrase = [f"\n\n{start}", len(embedding) // (crops + 1), f"{end}\n\n"]
         if not crops:
             return one
         lead_in: list[str | int] = [
@@ -78,10 +100,7 @@ def dialect(config: Config, spell: Speller) -> Dialect:
         ]
         return lead_in + [" ", *one] * crops
 
-    handoff = Handoff(
-        LLAVA_TABLES, {"image": "image"}, token_types="token_type_ids", scaled=True, stacked=True, sglang=True
-    )
-    return Dialect({"image": Slot(token_id(config, "image", 262_144), image, marker=start)}, handoff)
+    return Dialect({"image": Placeholder(token_id(config, "image", 262_144), image, marker=start)}, _Handoff())
 
 
 FAMILY = Family(

@@ -1,21 +1,27 @@
 """Gemma 4 with towers: a rotary ViT pooled 3x3, and a conformer. Its geometry serves the unified model too."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from mmproj.builders.builder import Builder, Weights
+from mmproj.builders.families.gemma3 import scaled
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, attend, clipped_linear, linear, rms_norm, rope_theta, split_heads
 from mmproj.builders.layers.patches import Patches, resize_filter
 from mmproj.builders.towers.conformer import Conformer
 from mmproj.hir import Node, ops
-from mmproj.spec.config import Config, Settings
-from mmproj.spec.dialect import Dialect, Handoff, Layout, Slot, Speller, clock
+from mmproj.spec.config import Config, Modality, Settings
+from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller, clock
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Cut, Cutter, Sampler, View
+from mmproj.spec.handoff import Handoff, LookUp
+from mmproj.spec.stock import Stock
 
 BUDGETS = (70, 140, 280, 560, 1120)
 
@@ -109,42 +115,69 @@ def sampler(config: Config) -> Sampler:
     return Sampler(pick, lambda frame, count: fit(frame))
 
 
+@dataclass(frozen=True)
+class _Handoff(Handoff):
+    tables: tuple[str, ...] = ("model.language_model.embed_tokens",)
+    per_layer_width: int = 0
+    """Of a second table, which feeds every layer. 0 if the LM has none."""
+    pad: int = 0
+
+    def channel(self, modality: Modality) -> Modality:
+        """transformers takes no audio embeddings. Its image input serves, since the token types tell them apart."""
+        return "image" if modality == "audio" else modality
+
+    def token_inputs(self, token_types: Tensor) -> dict[str, Tensor]:
+        return {"mm_token_type_ids": token_types}
+
+    def text_embeddings(self, look_up: LookUp, ids: Tensor) -> Tensor:
+        return scaled(look_up(self.tables, ids))
+
+    def per_layer_inputs(self, look_up: LookUp, ids: Tensor, is_media: Tensor) -> Tensor | None:
+        if not self.per_layer_width:
+            return None
+        rows = look_up([f"{table}_per_layer" for table in self.tables], ids.masked_fill(is_media, self.pad))
+        return scaled(rows.unflatten(1, (-1, self.per_layer_width)))
+
+
 def dialect(config: Config, spell: Speller) -> Dialect:
     def token(name: str, default: int) -> int:
         return token_id(config, name, default)
 
     start, end = spell(token("boi", 255_999)), spell(token("eoi", 258_882))
 
-    def audio(clip: Embedding) -> Layout:
+    def audio(clip: Embedding) -> Phrase:
         return [spell(token("boa", 256_000)), len(clip), spell(token("eoa", 258_883))]
 
-    def video(film: Embedding) -> Layout:
+    def video(film: Embedding) -> Phrase:
         parts: list[str | int] = []
         for time in film.times:
             parts += [" ", f"{clock(time)} {start}", len(film) // len(film.times), end]
         return parts[1:]
 
-    slots = {
-        "image": Slot(token("image", 258_880), lambda image: [start, len(image), end]),
-        "video": Slot(token("video", 258_884), video, marker="<|video|>"),
-        "audio": Slot(token("audio", 258_881), audio),
+    placeholders = {
+        "image": Placeholder(token("image", 258_880), lambda image: [start, len(image), end]),
+        "video": Placeholder(token("video", 258_884), video, marker="<|video|>"),
+        "audio": Placeholder(token("audio", 258_881), audio),
     }
     text = config.model.section("text_config")
     per_layer = text.get("hidden_size_per_layer_input", 256) if config.model_type == "gemma4" else 0
-    # transformers takes no audio embeddings. Its image input does as well, since the token types tell them apart.
-    handoff = Handoff(
-        ("model.language_model.embed_tokens",),
-        channels={"image": "image", "video": "video", "audio": "image"},
-        token_types="mm_token_type_ids",
-        scaled=True,
-        per_layer=(per_layer, text.get("pad_token_id", 0)) if per_layer else None,
-    )
-    return Dialect(slots, handoff)
+    return Dialect(placeholders, _Handoff(per_layer_width=per_layer, pad=text.get("pad_token_id", 0)))
+
+
+class AudioStock(Stock):
+    """Its extractor is told not to cut a clip at 30 s, and the rows of its padding are left out."""
+
+    def inputs(self, items: Sequence[Any], **settings: Any) -> Mapping[str, Any]:
+        return super().inputs(items, truncation=False, max_length=None, **settings)
+
+    def levels(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        output = self.output(inputs)
+        return [output.pooler_output[output.attention_mask]]
 
 
 FAMILY = Family(
     image=Encoder(vision, cutter, "vision_config", ("max_soft_tokens",)),
     video=Encoder(partial(vision, video=True), sampler, "vision_config", ("max_soft_tokens", "num_frames")),
-    audio=Encoder(audio, lambda config: Conformer(config).windows(), "audio_config"),
+    audio=Encoder(audio, lambda config: Conformer(config).windows(), "audio_config", stock=AudioStock),
     dialect=dialect,
 )

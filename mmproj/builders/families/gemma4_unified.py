@@ -3,7 +3,7 @@
 from functools import partial
 
 from mmproj.builders.builder import Builder
-from mmproj.builders.families.gemma4 import cutter, dialect, pixels, project, sampler
+from mmproj.builders.families.gemma4 import AudioStock, cutter, dialect, pixels, project, sampler
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.layers import ceil_div, layer_norm, linear
 from mmproj.builders.layers.patches import Patches
@@ -47,7 +47,7 @@ def windows(config: Config) -> Windows:
 FAMILY = Family(
     image=Encoder(vision, cutter, "vision_config", ("max_soft_tokens",)),
     video=Encoder(partial(vision, video=True), sampler, "vision_config", ("max_soft_tokens", "num_frames")),
-    audio=Encoder(audio, windows, "audio_config"),
+    audio=Encoder(audio, windows, "audio_config", stock=AudioStock),
     dialect=dialect,
     spellings=(
         ("model.vision_embedder.", "model.embed_vision."),

@@ -1,12 +1,16 @@
 """Idefics3 and SmolVLM: SigLIP over tiles and a thumbnail, with neighbouring patches joined into one token."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from tokenizers import Tokenizer, pre_tokenizers
+from torch import Tensor
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
@@ -14,10 +18,11 @@ from mmproj.builders.layers import linear
 from mmproj.builders.layers.patches import Patches, resize_filter
 from mmproj.builders.towers.vit import Vit
 from mmproj.hir import Node, ops
-from mmproj.spec.config import Config, Settings
-from mmproj.spec.dialect import Dialect, Handoff, Layout, Slot, Speller, clock
+from mmproj.spec.config import Config, Modality, Settings
+from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller, clock
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Cut, Cutter, Sampler, View
+from mmproj.spec.handoff import Handoff
 
 LONGEST_EDGE = 4096
 
@@ -122,7 +127,7 @@ def sampler(config: Config) -> Sampler:
 def dialect(config: Config, spell: Speller) -> Dialect:
     edge, whole = "<fake_token_around_image>", "<fake_token_around_image><global-img>"
 
-    def image(embedding: Embedding) -> Layout:
+    def image(embedding: Embedding) -> Phrase:
         rows, columns = embedding.tiles
         tile, parts = len(embedding) // (rows * columns + 1), list[str | int]()
         for row in range(1, rows + 1):
@@ -130,7 +135,7 @@ def dialect(config: Config, spell: Speller) -> Dialect:
             parts.append("\n\n" if row == rows else "\n")
         return [*parts, whole, tile, edge]
 
-    def video(film: Embedding) -> Layout:
+    def video(film: Embedding) -> Phrase:
         count, length = _in_words(len(film.times)), timedelta(seconds=int(film.duration))
         parts: list[str | int] = [
             f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
@@ -140,10 +145,26 @@ def dialect(config: Config, spell: Speller) -> Dialect:
         return [*parts, "\n\n"]
 
     token = token_id(config, "image", 128_257)
-    slots = {"image": Slot(token, image), "video": Slot(token, video, marker="<video>", as_text=True)}
-    channels = {"image": "image", "video": "image"}
-    handoff = Handoff(("model.text_model.embed_tokens",), channels, stacked=True, vllm="prompt_embeds")
-    return Dialect(slots, handoff, rebuilds_gpt2=config.model_type == "idefics3")
+    in_frames = Placeholder(token, video, marker="<video>", as_text=True)
+    return Dialect(
+        {"image": Placeholder(token, image), "video": in_frames},
+        _Handoff(("model.text_model.embed_tokens",)),
+        adjust_tokenizer=_as_gpt2 if config.model_type == "idefics3" else None,
+    )
+
+
+class _Handoff(Handoff):
+    def channel(self, modality: Modality) -> Modality:
+        return "image"
+
+    def pooled(self, embeddings: Sequence[Embedding]) -> Tensor:
+        return torch.cat([each.by_piece for each in embeddings])
+
+
+def _as_gpt2(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    """transformers replaces the pre-tokenizer of this family's GPT-2 tokenizers with GPT-2's own."""
+    if str(settings.get("tokenizer_class")).startswith("GPT2"):
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(bool(settings.get("add_prefix_space")))
 
 
 _SMALL = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"

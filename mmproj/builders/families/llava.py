@@ -1,6 +1,7 @@
 """LLaVA 1.5: a late block of CLIP on a centre crop, through a two-layer projector."""
 
 import torch
+from torch import Tensor
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
@@ -9,8 +10,10 @@ from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, Patches, resize_
 from mmproj.builders.towers.vit import SPELLINGS, Vit
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
-from mmproj.spec.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
+from mmproj.spec.dialect import Dialect, Placeholder, Speller
+from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Cut, Cutter, View
+from mmproj.spec.handoff import Handoff
 
 
 def _tower(config: Config) -> Vit:
@@ -57,10 +60,13 @@ def cutter(config: Config) -> Cutter:
     return cut
 
 
+class _Handoff(Handoff):
+    def vllm_item(self, embedding: Embedding) -> Tensor:
+        return embedding.tensor.cpu()
+
+
 def dialect(config: Config, spell: Speller) -> Dialect:
-    return Dialect(
-        {"image": Slot(token_id(config, "image", 32_000))}, Handoff(LLAVA_TABLES, {"image": "image"}, vllm="media")
-    )
+    return Dialect({"image": Placeholder(token_id(config, "image", 32_000))}, _Handoff())
 
 
 FAMILY = Family(image=Encoder(vision, cutter, "vision_config"), dialect=dialect, spellings=SPELLINGS)

@@ -1,16 +1,22 @@
 """Qwen2-VL, and Qwen2.5-VL, whose blocks are gated and mostly attend within windows."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
+
+import torch
+from torch import Tensor
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family
+from mmproj.builders.grid_handoff import GridHandoff
 from mmproj.builders.layers import activation, gelu, layer_norm, linear, mlp, rms_norm
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD
-from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit
+from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit, placeholders
 from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Speller
+from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Sampler
 
 _tower = partial(QwenVit, default_patch=14)
@@ -69,10 +75,33 @@ def sampler(config: Config) -> Sampler:
     return Sampler(pick, lambda frame, count: fit(frame, frame.size, 1), tower.group)
 
 
+@dataclass(frozen=True)
+class _TimedHandoff(GridHandoff):
+    """Qwen2.5-VL places a video's pieces by the seconds that they cover."""
+
+    per_second: float = 4.0
+
+    def _piece_seconds(self, videos: Sequence[Embedding]) -> Tensor:
+        return torch.tensor([self.group * each.duration / len(each.times) for each in videos], dtype=torch.float32)
+
+    def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
+        timing = {"second_per_grid_ts": self._piece_seconds(embeddings)} if embeddings[0].modality == "video" else {}
+        return super().item_inputs(embeddings) | timing
+
+    def time_positions(self, embedding: Embedding, pieces: int) -> Tensor:
+        step = self.per_second * self._piece_seconds([embedding]) if embedding.modality == "video" else 1
+        return (torch.arange(pieces) * step).long()
+
+    def sglang_images(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
+        return {"feature": torch.cat(self.pooled(embeddings)).cpu(), **self.item_inputs(embeddings)}
+
+
 def dialect(config: Config, spell: Speller) -> Dialect:
     tower = _tower(config, video=False)
-    timed = config.model_type == "qwen2_5_vl"
-    return tower.dialect(config, spell, per_second=tower.settings.positive("tokens_per_second", 4.0) if timed else None)
+    kind: Callable[..., GridHandoff] = GridHandoff
+    if config.model_type == "qwen2_5_vl":
+        kind = partial(_TimedHandoff, per_second=tower.settings.positive("tokens_per_second", 4.0))
+    return Dialect(placeholders(config, spell), kind(merge=tower.merge, group=tower.group))
 
 
 def _family(vision: Callable[..., Node]) -> Family:

@@ -1,5 +1,8 @@
 """Qwen3-ASR: three strided convolutions on each second of the mel, then attention within blocks of 8 s."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.layers import (
@@ -17,8 +20,10 @@ from mmproj.builders.layers.mel import CONTEXT, HOP, RATE, centred_log_mel
 from mmproj.builders.towers.speech import Speech
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
-from mmproj.spec.dialect import Dialect, Handoff, Slot, Speller
+from mmproj.spec.dialect import Dialect, Placeholder, Speller
 from mmproj.spec.geometry import Windows
+from mmproj.spec.handoff import Handoff
+from mmproj.spec.stock import Stock
 
 
 def _model(config: Config) -> Settings:
@@ -77,9 +82,15 @@ def windows(config: Config) -> Windows:
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:
-    slot = Slot(_model(config).get("audio_token_id", 151_676), delimiters=("<|audio_start|>", "<|audio_end|>"))
+    clip = Placeholder(_model(config).get("audio_token_id", 151_676), delimiters=("<|audio_start|>", "<|audio_end|>"))
     tables = "model.language_model.embed_tokens", "thinker.model.embed_tokens"
-    return Dialect({"audio": slot}, Handoff(tables, vllm="prompt_embeds"))
+    return Dialect({"audio": clip}, Handoff(tables))
 
 
-FAMILY = Family(audio=Encoder(audio, windows, section=None), dialect=dialect)
+class _Stock(Stock):
+    def inputs(self, items: Sequence[Any], **settings: Any) -> Mapping[str, Any]:
+        mel = super().inputs(items, padding=True, return_attention_mask=True, **settings)
+        return {"input_features": mel["input_features"], "input_features_mask": mel["attention_mask"]}
+
+
+FAMILY = Family(audio=Encoder(audio, windows, section=None, stock=_Stock), dialect=dialect)

@@ -1,23 +1,27 @@
 """Qwen3-VL and Qwen3.5: learned positions stretched over the picture. Qwen3-VL also taps blocks for deepstack."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family
+from mmproj.builders.grid_handoff import GridHandoff
 from mmproj.builders.layers import activation, gelu, layer_norm, mlp
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF, Patches
-from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit
+from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit, placeholders
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
-from mmproj.spec.dialect import Dialect, Layout, Slot, Speller, piece_times
+from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Sampler, View
+from mmproj.spec.stock import Stock, joined
 
 _tower = partial(QwenVit, default_patch=16)
 
@@ -82,23 +86,55 @@ def sampler(config: Config) -> Sampler:
     return Sampler(pick, view, tower.group)
 
 
-def dialect(config: Config, spell: Speller, first_id: int) -> Dialect:
-    tower = _tower(config, video=False)
-    plain = tower.dialect(config, spell, first_id, by_piece=True)
-    token, (start, end) = plain.slots["video"].token, plain.slots["video"].delimiters
+@dataclass(frozen=True)
+class _Handoff(GridHandoff):
+    def piece_times(self, video: Embedding) -> list[float]:
+        """The middle of each group of frames."""
+        times, last = video.times, len(video.times) - 1
+        return [(times[at] + times[min(at + self.group - 1, last)]) / 2 for at in range(0, last + 1, self.group)]
 
-    def video(film: Embedding) -> Layout:
-        times = piece_times(film, tower.group)
+    def encoder_output(self, embeddings: Sequence[Embedding]) -> Any:
+        from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
+
+        if not (levels := [list(level) for level in zip(*(each.deepstack for each in embeddings), strict=True)]):
+            return super().encoder_output(embeddings)
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=self.pooled(embeddings), deepstack_features=levels)
+
+    def vllm_item(self, embedding: Embedding) -> dict[str, Tensor]:
+        times = {"timestamps": torch.tensor(self.piece_times(embedding), dtype=torch.float64)}
+        return super().vllm_item(embedding) | (times if embedding.modality == "video" else {})
+
+    def vllm_items(self, items: Sequence[Any]) -> dict[str, Any]:
+        """Videos differ in their count of times, so those stay a list."""
+        times = [item.pop("timestamps") for item in items if "timestamps" in item]
+        return super().vllm_items(items) | ({"timestamps": times} if times else {})
+
+
+def dialect(config: Config, spell: Speller, first_id: int) -> Dialect:
+    tower, plain = _tower(config, video=False), placeholders(config, spell, first_id)
+    handoff = _Handoff(merge=tower.merge, group=tower.group)
+    token, (start, end) = plain["video"].token, plain["video"].delimiters
+
+    def video(film: Embedding) -> Phrase:
+        times = handoff.piece_times(film)
         return [part for time in times for part in (f"<{time:.1f} seconds>{start}", len(film) // len(times), end)]
 
-    return replace(plain, slots={**plain.slots, "video": Slot(token, video, marker=start + spell(token) + end)})
+    return Dialect(plain | {"video": Placeholder(token, video, marker=start + spell(token) + end)}, handoff)
+
+
+class _Stock(Stock):
+    def levels(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        output = self.output(inputs)
+        return list(map(joined, [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]))
 
 
 def _family(deepstack: bool, first_id: int) -> Family:
     still = partial(vision, deepstack=deepstack)
     return Family(
-        image=Encoder(still, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS),
-        video=Encoder(partial(still, video=True), sampler, "vision_config", VIDEO_OPTIONS),
+        image=Encoder(
+            still, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS, stock=_Stock
+        ),
+        video=Encoder(partial(still, video=True), sampler, "vision_config", VIDEO_OPTIONS, stock=_Stock),
         dialect=partial(dialect, first_id=first_id),
     )
 

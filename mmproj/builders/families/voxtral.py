@@ -1,5 +1,8 @@
 """Voxtral: Whisper's encoder on padded windows that share one mel, with four steps stacked into a token."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, layer_norm, mlp
@@ -7,8 +10,10 @@ from mmproj.builders.layers.mel import CONTEXT, HOP, RATE, centred_log_mel
 from mmproj.builders.towers.speech import Speech
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
-from mmproj.spec.dialect import LLAVA_TABLES, Dialect, Handoff, Slot, Speller
+from mmproj.spec.dialect import Dialect, Placeholder, Speller
 from mmproj.spec.geometry import Windows
+from mmproj.spec.handoff import Handoff
+from mmproj.spec.stock import Stock
 
 
 def _tower(config: Config) -> Speech:
@@ -54,12 +59,21 @@ TEMPLATE = r"""
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:
-    slot = Slot(token_id(config, "audio", 24), lambda clip: ["[BEGIN_AUDIO]", len(clip)])
-    return Dialect({"audio": slot}, Handoff(LLAVA_TABLES, vllm="prompt_embeds"), template=TEMPLATE)
+    clip = Placeholder(token_id(config, "audio", 24), lambda rows: ["[BEGIN_AUDIO]", len(rows)])
+    return Dialect({"audio": clip}, Handoff(), template=TEMPLATE)
+
+
+class _Stock(Stock):
+    def inputs(self, items: Sequence[Any], **settings: Any) -> Mapping[str, Any]:
+        whole = {"padding": True, "truncation": False, "pad_to_multiple_of": self.processor.n_samples}
+        mel = super().inputs(items, **whole, **settings)["input_features"]
+        return {"input_features": mel.unflatten(-1, (-1, self.processor.nb_max_frames)).transpose(1, 2).flatten(0, 1)}
 
 
 FAMILY = Family(
-    audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window, CONTEXT, CONTEXT), "audio_config"),
+    audio=Encoder(
+        audio, lambda config: Windows(RATE, _tower(config).window, CONTEXT, CONTEXT), "audio_config", stock=_Stock
+    ),
     dialect=dialect,
     spellings=(("", "model."),),
 )

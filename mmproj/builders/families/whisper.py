@@ -1,10 +1,12 @@
 """Whisper's encoder: a tower with no projector. Its decoder takes whole windows, padding included."""
 
+from torch import Tensor
+
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.layers import ceil_div, layer_norm, rows_of
 from mmproj.builders.layers.mel import HOP, RATE, centred_log_mel
-from mmproj.builders.towers.speech import Speech
+from mmproj.builders.towers.speech import Speech, WindowedStock
 from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.geometry import Windows
@@ -24,7 +26,19 @@ def audio(config: Config, g: Builder) -> Node:
     return trimmed if config.audio.get("trim_padding", False) else layer_norm(x, w["layer_norm"])
 
 
+class _Stock(WindowedStock):
+    def window_rows(self, mel: Tensor, heard: Tensor) -> Tensor:
+        windows = self.model.encoder(mel).last_hidden_state
+        return windows[heard] if self.config.audio.get("trim_padding", False) else windows.flatten(0, 1)
+
+
 FAMILY = Family(
-    audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window), section=None, options=("trim_padding",)),
+    audio=Encoder(
+        audio,
+        lambda config: Windows(RATE, _tower(config).window),
+        section=None,
+        options=("trim_padding",),
+        stock=_Stock,
+    ),
     spellings=(("model.", ""),),
 )

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import token_id
@@ -11,7 +10,7 @@ from mmproj.builders.layers.patches import Colour, Patches, resize_filter
 from mmproj.errors import MediaError
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
-from mmproj.spec.dialect import Dialect, Grids, Handoff, Slot, Speller
+from mmproj.spec.dialect import Placeholder, Speller
 from mmproj.spec.geometry import Cut, Cutter, View
 
 AREA_OPTIONS = ("min_pixels", "max_pixels")
@@ -72,18 +71,6 @@ class QwenVit:
         fit = self.fitter(56**2, 1280 * 28**2)
         return lambda picture: Cut((fit(picture, picture.size, 1),))
 
-    def dialect(self, config: Config, spell: Speller, first_id: int = 151_652, **positions: Any) -> Dialect:
-        """`first_id` is the default for the token that starts an item. The others follow it."""
-        ends = spell(token_id(config, "vision_start", first_id)), spell(token_id(config, "vision_end", first_id + 1))
-        slots = {
-            "image": Slot(token_id(config, "image", first_id + 3), delimiters=ends),
-            "video": Slot(token_id(config, "video", first_id + 4), delimiters=ends),
-        }
-        tables = "model.language_model.embed_tokens", "model.embed_tokens"
-        channels, grids = {"image": "image", "video": "video"}, Grids(self.merge, self.group, **positions)
-        sglang = config.model_type == "qwen2_5_vl"
-        return Dialect(slots, Handoff(tables, channels, "mm_token_type_ids", grids=grids, vllm="media", sglang=sglang))
-
     def frame_count(self, obeys_file: bool) -> Callable[[int, float], float] | None:
         """How many frames to sample from a video, or None for all. Only with `obeys_file` can a checkpoint say all."""
         settings = self.processor
@@ -103,3 +90,12 @@ class QwenVit:
         rate = settings.positive("fps", 2.0)
         least, most = settings.positive("min_frames", 4), settings.positive("max_frames", 768)
         return lambda frames, duration: min(max(duration * rate, least), most, frames)
+
+
+def placeholders(config: Config, spell: Speller, first_id: int = 151_652) -> dict[str, Placeholder]:
+    """`first_id` is the default for the token that starts an item. The others follow it."""
+    ends = spell(token_id(config, "vision_start", first_id)), spell(token_id(config, "vision_end", first_id + 1))
+    return {
+        "image": Placeholder(token_id(config, "image", first_id + 3), delimiters=ends),
+        "video": Placeholder(token_id(config, "video", first_id + 4), delimiters=ends),
+    }

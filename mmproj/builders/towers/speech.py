@@ -1,14 +1,18 @@
 """Whisper's encoder, which several audio LMs reuse."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.layers import activation, ceil_div, gelu, layer_norm, mlp, self_attention
 from mmproj.builders.layers.mel import HOP
 from mmproj.hir import Node, Op, ops
 from mmproj.spec.config import Settings
+from mmproj.spec.stock import Stock
 
 _DELICATE_BLOCKS = {4: 3, 6: 4, 12: 7, 24: 12, 32: 28}
 """Whisper picks a few quiet tokens to hold huge values, and slight rounding changes which. For each depth, the blocks
@@ -73,3 +77,22 @@ class Speech(NamedTuple):
             if whisper and number + 1 == _DELICATE_BLOCKS.get(self.depth, self.depth):
                 x = ops.delicate(x)
         return x
+
+
+class WindowedStock(Stock):
+    """For a tower whose extractor would cut a clip at 30 s. It is given one window after another."""
+
+    def encode(self, media: Any, **settings: Any) -> list[Tensor]:
+        windows = np.split(media, range(self.processor.n_samples, len(media), self.processor.n_samples))
+        return [torch.cat([self.levels(self.inputs([window], **settings))[0] for window in windows])]
+
+    def inputs(self, items: Sequence[Any], **settings: Any) -> Mapping[str, Any]:
+        return super().inputs(items, return_attention_mask=True, **settings)
+
+    def levels(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        heard = self.placed(inputs["attention_mask"])[:, ::2].bool()
+        return [self.window_rows(self.placed(inputs["input_features"]), heard)]
+
+    def window_rows(self, mel: Tensor, heard: Tensor) -> Tensor:
+        """The windows' tokens. `heard` tells which of the tower's positions are not padding."""
+        raise NotImplementedError

@@ -1,17 +1,14 @@
 """A prompt as finished embeddings, with no LM in memory."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmproj.checkpoint import Checkpoint
 from mmproj.errors import CheckpointError
-from mmproj.prompt.grids import grid_positions
-
-if TYPE_CHECKING:
-    from mmproj.prompt.prompt import Prompt
+from mmproj.prompt.placement import Placement
 
 
 class Embedded(NamedTuple):
@@ -26,26 +23,18 @@ class Embedded(NamedTuple):
     """[tokens, layers, width], for an LM whose layers each take an embedding of their own."""
 
 
-def embedded(prompt: "Prompt", dtype: torch.dtype | None) -> Embedded:
-    handoff, checkpoint, types = prompt.lm.handoff, prompt.lm.checkpoint, prompt.token_types
-    ids = prompt.input_ids.masked_fill(types > 0, handoff.per_layer[1] if handoff.per_layer else 0)
+def embedded(prompt: Placement, dtype: torch.dtype | None) -> Embedded:
+    handoff, types = prompt.lm.handoff, prompt.token_types
+    ids = prompt.input_ids.masked_fill(types > 0, 0)  # a placeholder may lie beyond the table
     like = prompt.items[0].embedding.tensor if prompt.items else None
 
-    def looked_up(suffix: str) -> Tensor:
-        rows = _rows(checkpoint, [table + suffix for table in handoff.tables], ids)
+    def look_up(tables: Sequence[str], ids: Tensor) -> Tensor:
+        rows = _rows(prompt.lm.checkpoint, tables, ids)
         return rows.to(None if like is None else like.device, dtype or (rows if like is None else like).dtype)
 
-    def scaled(rows: Tensor) -> Tensor:
-        return (
-            rows * rows.new_tensor(rows.shape[-1] ** 0.5) if handoff.scaled else rows
-        )  # rounded first, as the LM does
-
-    inputs_embeds, positions, per_layer = prompt.splice(scaled(looked_up(""))), torch.arange(len(prompt)), None
-    if handoff.grids:
-        runs = [(run, item.embedding) for item in prompt.items for run in item.runs]
-        positions = grid_positions(len(prompt), runs, handoff.grids)
-    if handoff.per_layer:
-        per_layer = scaled(looked_up("_per_layer").unflatten(1, (-1, handoff.per_layer[0])))
+    inputs_embeds = prompt.splice(handoff.text_embeddings(look_up, ids))
+    positions = handoff.positions(len(prompt), [(run, item.embedding) for item in prompt.items for run in item.runs])
+    per_layer = handoff.per_layer_inputs(look_up, ids, types > 0)
     return Embedded(inputs_embeds, positions.to(inputs_embeds.device), types.to(inputs_embeds.device), per_layer)
 
 

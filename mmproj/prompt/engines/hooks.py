@@ -20,10 +20,11 @@ def take_audio_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> 
     Finished `inputs_embeds` would not do. They go wrong where generating adds guessed tokens to the first step, and
     their lookup would lie outside the call that DDP and offloading watch.
     """
-    if (outputs := named.get("mm_encoder_outputs")) is None:
+    if "audio" not in (outputs := dict(named.get("mm_encoder_outputs") or {})):
         return None
     ids, rest = named["input_ids"], {name: value for name, value in named.items() if name != "mm_encoder_outputs"}
-    text, by_prompt = base.get_input_embeddings()(ids), outputs["audio"].pooler_output
+    text, by_prompt = base.get_input_embeddings()(ids), outputs.pop("audio").pooler_output
+    rest |= {"mm_encoder_outputs": outputs} if outputs else {}
     is_audio = ids.to(text.device) == base.config.audio_token_id
     if int(is_audio.sum()) != sum(map(len, by_prompt)):
         # Beams repeat each prompt. A guessed or generated token may be a placeholder too, and has no row.

@@ -1,0 +1,53 @@
+"""The hand-off to an LM that places tokens by time, row and column (M-RoPE)."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmproj.spec.embedding import Embedding
+from mmproj.spec.handoff import Handoff
+
+
+@dataclass(frozen=True)
+class GridHandoff(Handoff):
+    tables: tuple[str, ...] = "model.language_model.embed_tokens", "model.embed_tokens"
+    merge: int = 2
+    """Patches along a token's side: the LM counts grids in patches."""
+    group: int = 2
+    """Frames to a piece."""
+
+    def token_inputs(self, token_types: Tensor) -> dict[str, Tensor]:
+        return {"mm_token_type_ids": token_types}
+
+    def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
+        grids = torch.tensor([each.grid for each in embeddings]) * torch.tensor([1, self.merge, self.merge])
+        return {f"{embeddings[0].modality}_grid_thw": grids}
+
+    def time_positions(self, embedding: Embedding, pieces: int) -> Tensor:
+        """Where on the axis of time each piece lies."""
+        return torch.arange(pieces)
+
+    def positions(self, length: int, runs: Sequence[tuple[range, Embedding]]) -> Tensor:
+        """[3, tokens]. Text counts up on all three axes. An item spreads from its start, and text resumes after it."""
+        parts, done, following = [], 0, 0
+        for run, embedding in runs:
+            assert embedding.grid is not None
+            _, rows, columns = embedding.grid
+            times = self.time_positions(embedding, len(run) // (rows * columns))
+            parts.append(following + torch.arange(run.start - done).expand(3, -1))
+            following += run.start - done
+            parts.append(following + torch.cartesian_prod(times, torch.arange(rows), torch.arange(columns)).T)
+            done, following = run.stop, int(parts[-1].max()) + 1
+        return torch.cat([*parts, following + torch.arange(length - done).expand(3, -1)], dim=1)
+
+    def vllm_item(self, embedding: Embedding) -> dict[str, Tensor]:
+        """Further levels lie beside the main one."""
+        facts = {key: values[0] for key, values in self.item_inputs([embedding]).items()}
+        return {f"{embedding.modality}_embeds": torch.cat(embedding.levels, dim=1).cpu(), **facts}
+
+    def vllm_items(self, items: Sequence[Any]) -> dict[str, Any]:
+        fields = super().vllm_items(items)
+        return {key: (torch.cat if key.endswith("_embeds") else torch.stack)(values) for key, values in fields.items()}

@@ -1,0 +1,70 @@
+"""What an LM needs besides its token ids. A family overrides the methods in which its LM differs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmproj.spec.config import Modality
+from mmproj.spec.embedding import Embedding
+
+LookUp = Callable[[Sequence[str], Tensor], Tensor]
+"""From the names that one of the LM's tables may have, and ids, to those rows of it."""
+
+VllmItem = Tensor | dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """For an LM that needs only each item's rows in the place of its placeholders."""
+
+    tables: tuple[str, ...] = "language_model.model.embed_tokens", "model.language_model.embed_tokens"
+    """The names that its token table may have."""
+
+    def channel(self, modality: Modality) -> Modality | None:
+        """The input of transformers' model that takes these rows. With None, a hook puts them in."""
+        return None if modality == "audio" else modality
+
+    def encoder_output(self, embeddings: Sequence[Embedding]) -> Any:
+        """What the tower of transformers' model would have returned for the items of one channel."""
+        from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+        return BaseModelOutputWithPooling(pooler_output=self.pooled(embeddings))
+
+    def pooled(self, embeddings: Sequence[Embedding]) -> Any:
+        """The items' rows, in the form of that output."""
+        return [each.tensor for each in embeddings]
+
+    def token_inputs(self, token_types: Tensor) -> dict[str, Tensor]:
+        """The keywords that tell the LM which tokens are media, if it treats those differently."""
+        return {}
+
+    def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
+        """The keywords that describe the items of one channel."""
+        return {}
+
+    def text_embeddings(self, look_up: LookUp, ids: Tensor) -> Tensor:
+        """What the LM makes of ids before its first layer."""
+        return look_up(self.tables, ids)
+
+    def per_layer_inputs(self, look_up: LookUp, ids: Tensor, is_media: Tensor) -> Tensor | None:
+        """[tokens, layers, width], for an LM whose layers each take an embedding of their own."""
+        return None
+
+    def positions(self, length: int, runs: Sequence[tuple[range, Embedding]]) -> Tensor:
+        """The position ids of a prompt in which these runs of tokens are rows of these items."""
+        return torch.arange(length)
+
+    def vllm_item(self, embedding: Embedding) -> VllmItem | None:
+        """One item as vLLM's media input takes it. None if that takes no embeddings for this model."""
+        return None
+
+    def vllm_items(self, items: Sequence[Any]) -> Any:
+        """Those of one modality, joined as `LLM.generate` takes them."""
+        return {key: [item[key] for item in items] for key in items[0]} if isinstance(items[0], dict) else list(items)
+
+    def sglang_images(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor] | None:
+        """SGLang's fields for precomputed images. None unless it is known to keep them away from its tower."""
+        return None
