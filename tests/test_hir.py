@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import mmproj
-from mmproj.hir import Module, Op, Stage, node, ops, replay
+from mmproj.hir import Module, Op, Stage, node, ops, rewrite
 from mmproj.hir.passes.inputs import pin_sizes
 from mmproj.hir.passes.products import merge_projections
 from mmproj.hir.passes.pulsing import pulse
@@ -61,7 +61,7 @@ def test_a_guard_runs_before_its_lookup():
 
 
 def test_a_guard_survives_a_rule_that_forgets_it():
-    rewritten = replay(looked_up(), lambda node, args: args[0] * 2 if node.op is ops.add else None).hir
+    rewritten = rewrite(looked_up(), lambda node, args: args[0] * 2 if node.op is ops.add else None).hir
     assert rewritten.find(ops.take) == []
     assert rewritten.output.controls == (FITS,)
 

@@ -9,7 +9,7 @@ from mmproj import GraphError
 from mmproj.hir import Module, Node, ops
 from mmproj.hir.node import OPS, evaluate
 from mmproj.runtime import cpu
-from mmproj.runtime.cpu import int8, kernels, onednn
+from mmproj.runtime.cpu import attention, int8, kernels, onednn
 from mmproj.runtime.cuda.kernels import TRIALS as CUDA_KERNELS
 from mmproj.runtime.gathers import gather_call
 from tests.samples import error
@@ -52,6 +52,8 @@ EXAMPLES |= {
     "per_item": lambda a, b: ops.per_item("peak", SIZES),
     "weight": weight,
     "constant": lambda a, b: ops.constant(ops.Constant.of("c", torch.ones(a, b))),
+    "zeros": lambda a, b: ops.zeros((a, b), torch.float32),
+    "ones": lambda a, b: ops.ones(LENGTHS),
     "arange": lambda a, b: ops.arange(a),
     "guard": lambda a, b: ops.guard(SIZES >= 1, SIZES, "never"),
     "reshape": lambda a, b: rows(a, times=2 * b).reshape(-1, b, a),
@@ -76,7 +78,7 @@ EXAMPLES |= {
     "attention": lambda a, b: ops.attention(*heads(a, b), LENGTHS, 0.5),
     "local_attention": lambda a, b: ops.local_attention(*heads(a, b), weight(b, a, 2 * b), ops.positions(LENGTHS), 5.0),
     "query_attention": lambda a, b: ops.query_attention(
-        *heads(a, b)[:2], weight(3, a, 2 * b), LENGTHS, (LENGTHS * 0 + 1) * 3, 0.5
+        *heads(a, b)[:2], weight(3, a, 2 * b), LENGTHS, ops.ones(LENGTHS) * 3, 0.5
     ),
     "given": lambda a, b: ops.given("state", (a, b), torch.float32),
     "trim": lambda a, b: ops.trim(rows(a), ops.starts(LENGTHS)),
@@ -98,7 +100,7 @@ ONEDNN = {
     "linear_with": lambda a, b: kernels.linear_with(rows(a), kernels.pack(weight(b, a)), weight(b), "mul", rows(b)),
     "lone_gelu_tanh": lambda a, b: kernels.lone_gelu_tanh(rows(a, 16 * b)),
     "whole_rotate": lambda a, b: kernels.whole_rotate(*EXAMPLES["rotate"](a, b).args),
-    "attention_by_head": lambda a, b: kernels.attention_by_head(*(rows(a, b, times=90),) * 3, LENGTHS * 90, 0.5),
+    "attention_by_head": lambda a, b: attention.attention_by_head(*(rows(a, b, times=90),) * 3, LENGTHS * 90, 0.5),
 }
 needs_onednn = pytest.mark.skipif(not onednn.available(), reason="there is no oneDNN")
 
@@ -194,7 +196,7 @@ def test_the_cpus_attention_is_right_at_any_size_of_scores(dtype, spread):
     q, k, v = torch.randn(3, 2200, 2, 24, generator=torch.Generator().manual_seed(0))
     q, k, v, segments = (q * spread).to(dtype), (k + 5).to(dtype), v.to(dtype), torch.tensor([1700, 1, 0, 499])
     exact = ops.attention.run(q.double(), k.double(), v.double(), segments, 0.2)
-    assert error(kernels.attention_by_head.run(q, k, v, segments, 0.2), exact) < (
+    assert error(attention.attention_by_head.run(q, k, v, segments, 0.2), exact) < (
         1e-4 if dtype == torch.float32 else 2e-2
     )
 

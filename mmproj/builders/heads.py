@@ -62,6 +62,6 @@ def cross_attention(width: int, tokens: int, heads: int = 8) -> Head:
 
 
 def _ask(queries: Node, k: Node, v: Node) -> Node:
-    counts = (k.lengths * 0 + 1) * queries.extent(0)
+    counts = ops.ones(k.lengths) * queries.extent(0)
     answers = ops.query_attention(k, v, layers.split_heads(queries, k.extent(1)), k.lengths, counts, k.width**-0.5)
     return answers.reshape(-1, queries.width)

@@ -4,9 +4,9 @@ from mmproj.hir import ops
 from mmproj.hir.facts import Dim, Fact
 from mmproj.hir.module import Module, ProjectionGraph, Size, SizesLike
 from mmproj.hir.node import Node, Op, Source, Stage
-from mmproj.hir.rewriting import Phase, Rewritten, replay, run_phases
+from mmproj.hir.rewriting import Phase, Rewritten, rewrite, run_phases
 
 __all__ = [
     "Dim", "Fact", "Module", "Node", "Op", "Phase", "ProjectionGraph", "Rewritten", "Size", "SizesLike", "Source",
-    "Stage", "ops", "replay", "run_phases",
+    "Stage", "ops", "rewrite", "run_phases",
 ]  # fmt: skip

@@ -36,7 +36,7 @@ def folded(items: Sequence[Hashable]) -> list[Stretch]:
 def own_weight(node: Node) -> str:
     """The name of the first weight that a node reads other than through its activations, if any."""
     static = [arg for arg in node.inputs if Source.MEDIA not in arg.sources]
-    return next((each.args[0] for each in schedule(static) if each.op is ops.weight), "")
+    return next((each.key for each in schedule(static) if each.op is ops.weight), "")
 
 
 def svg(nodes: Sequence[Node]) -> str:

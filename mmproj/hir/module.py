@@ -55,11 +55,11 @@ class Module:
     @cached_property
     def weights(self) -> dict[str, tuple[int, ...]]:
         """Each weight's name and shape."""
-        return {node.args[0]: node.args[1] for node in self.find(ops.weight)}
+        return {node.key: node.operand("shape") for node in self.find(ops.weight)}
 
     @cached_property
     def constants(self) -> dict[str, torch.Tensor]:
-        return {node.args[0].key: node.args[0].tensor for node in self.find(ops.constant)}
+        return {held.key: held.tensor for held in (node.operand("held") for node in self.find(ops.constant))}
 
     def find(self, op: Op) -> list[Node]:
         return [node for node in self.nodes if node.op is op]
@@ -151,4 +151,4 @@ class ProjectionGraph(NamedTuple):
     @staticmethod
     def of(hir: Module) -> ProjectionGraph:
         sizes = ["sizes"] if hir.sizes is not None else []
-        return ProjectionGraph(hir, hir.output, (hir.media.args[0], *sizes, *hir.weights, *hir.constants))
+        return ProjectionGraph(hir, hir.output, (hir.media.key, *sizes, *hir.weights, *hir.constants))

@@ -83,6 +83,8 @@ class Op:
     source: Source = Source.NONE
 
     def __post_init__(self) -> None:
+        names = (each.replace(annotation=each.empty) for each in self.signature.parameters.values())
+        vars(self)["__doc__"] = f"{self.name}({', '.join(map(str, names))})\n\n{inspect.getdoc(self.run) or ''}"
         if OPS.setdefault(self.name, self) is not self:
             raise GraphError(f"there is already an op named {self.name!r}, and saved graphs know ops by name")
 
@@ -114,7 +116,7 @@ def op_named(name: str) -> Op:
 
 
 def op(fact: Callable[..., Fact], **traits: Any) -> Callable[[Callable[..., torch.Tensor]], Op]:
-    """Define an op from its torch function."""
+    """A decorator that defines an op from its torch function, whose name and docstring it takes."""
     return lambda run: Op(run.__name__, run, fact, **traits)
 
 
@@ -133,7 +135,11 @@ _interning = threading.Lock()
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One value of a graph. Equal computations are the same object, so no pass looks for duplicates."""
+    """One value of a graph. Equal computations are the same object, so no pass looks for duplicates.
+
+    Arithmetic on nodes adds nodes. A rule names what it looks for in a pattern, as in
+    `case Node(ops.gelu, (Node(ops.linear, (x, weight, bias)),))`.
+    """
 
     op: Op
     args: Args
@@ -169,6 +175,15 @@ class Node:
         """This value, computed only once the guards have passed."""
         new = tuple(guard for guard in guards if guard not in self.guards)
         return Node.of(self.op, self.args, self.controls + new) if new else self
+
+    def operand(self, name: str) -> Any:
+        """An argument, by the name of its parameter."""
+        return self.args[list(self.op.signature.parameters).index(name)]
+
+    @cached_property
+    def key(self) -> str:
+        """The name under which a weight, or an input of the caller's, is given."""
+        return self.operand("name")
 
     @property
     def inputs(self) -> tuple[Node, ...]:
@@ -241,7 +256,8 @@ class Node:
     __add__, __radd__ = _operator("add"), _operator("add")
     __mul__, __rmul__ = _operator("mul"), _operator("mul")
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
-    __truediv__, __floordiv__, __mod__ = _operator("truediv"), _operator("floordiv"), _operator("mod")
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", reflected=True)
+    __floordiv__, __mod__ = _operator("floordiv"), _operator("mod")
     __le__, __ge__ = _operator("le"), _operator("le", reflected=True)
 
 

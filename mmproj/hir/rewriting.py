@@ -21,7 +21,7 @@ class Rewritten(NamedTuple):
 Phase = Callable[[Module], Rewritten]
 
 
-def replay(module: Module, rule: Rule) -> Rewritten:
+def rewrite(module: Module, rule: Rule) -> Rewritten:
     """Build the module again through a rule. Facts are checked anew, and what nothing uses falls away."""
     moved: dict[Node, Node] = {}
     for old in module.nodes:
@@ -33,6 +33,11 @@ def replay(module: Module, rule: Rule) -> Rewritten:
     result = replace(module, outputs={name: moved[node] for name, node in module.outputs.items()})
     alive = set(result.nodes)
     return Rewritten(result, {old: new for old, new in moved.items() if new in alive})
+
+
+def private_operands(module: Module, node: Node, args: Args) -> set[Node]:
+    """Those of a node's rewritten arguments that nothing else reads, so that a rule may fuse them away."""
+    return {new for old, new in zip(node.args, args, strict=True) if isinstance(old, Node) and module.uses[old] == 1}
 
 
 def run_phases(module: Module, phases: Mapping[str, Phase], stop_after: str | None = None) -> Rewritten:

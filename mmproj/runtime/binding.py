@@ -13,7 +13,7 @@ from mmproj.hir.node import evaluate
 from mmproj.hir.passes.inputs import unfreeze
 from mmproj.runtime.cpu import Cpu
 from mmproj.runtime.cuda import Cuda
-from mmproj.runtime.lowering import Slot
+from mmproj.runtime.lowering import Operand
 from mmproj.runtime.plan import Plan
 from mmproj.runtime.target import Target
 from mmproj.runtime.weights import checked, stored_dtype
@@ -105,12 +105,12 @@ def bind_all(
         modules, target = [unfreeze(hir, trained).hir for hir in modules], Target(target.device, target.dtype)
 
     def read(weight: Node) -> Tensor:
-        return tensors[weight.args[0]].to("cpu", weight.dtype)
+        return tensors[weight.key].to("cpu", weight.dtype)
 
     @cache
-    def initialize(slot: Slot) -> Tensor:
-        (value,) = evaluate([slot.node], read)
-        if slot.on_host or value.is_mkldnn:
+    def initialize(operand: Operand) -> Tensor:
+        (value,) = evaluate([operand.node], read)
+        if operand.on_host or value.is_mkldnn:
             return value
         # A copy, since the caller's tensors, or the file that they are mapped from, may change later.
         return value.to(target.device, memory_format=torch.contiguous_format, copy=True)

@@ -17,7 +17,7 @@ def gather_call(node: Node) -> tuple[Callable[..., Tensor], tuple[Any, ...]] | N
     """The function and its arguments, if the node has such a form."""
     if node.op is ops.item_max:
         x, lengths = node.args
-        return _item_max, (x, ops.spread(ops.starts(lengths * 0 + 1) + 1, lengths), lengths)
+        return _item_max, (x, ops.spread(ops.starts(ops.ones(lengths)) + 1, lengths), lengths)
     if node.op is not ops.frames:
         return None
     x, lengths, counts, size, hop, pad = node.args

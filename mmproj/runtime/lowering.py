@@ -9,50 +9,50 @@ from mmproj.hir import Module, Node, Stage
 from mmproj.runtime.gathers import gather_call
 
 
-class Slot(NamedTuple):
-    """An argument of the lowered graph: a value that is computed earlier, or that the caller gives."""
+class Operand(NamedTuple):
+    """A value that a call reads, and where. The lowered graph takes as arguments those that no call computes."""
 
     node: Node
     on_host: bool = False
 
 
-def _call_for(module: Module, node: Node, gathers: bool, sealed: bool) -> tuple[Callable[..., Tensor], list[Any]]:
+def _call_for(module: Module, node: Node, gathers: bool, opaque: bool) -> tuple[Callable[..., Tensor], list[Any]]:
     if gathers and (gather := gather_call(node)):
-        return gather[0], [Slot(arg) if isinstance(arg, Node) else arg for arg in gather[1]]
+        return gather[0], [Operand(arg) if isinstance(arg, Node) else arg for arg in gather[1]]
     args = [
-        Slot(arg, at in node.op.host_positions) if isinstance(arg, Node) else arg for at, arg in enumerate(node.args)
+        Operand(arg, at in node.op.host_positions) if isinstance(arg, Node) else arg for at, arg in enumerate(node.args)
     ]
-    if not (sealed and (node.op.host or node.op.kernel)):
+    if not (opaque and (node.op.host or node.op.kernel)):
         return node.op.run, args
-    from mmproj.runtime.opaque import sealed_call
+    from mmproj.runtime.opaque import opaque_call
 
-    function, leading = sealed_call(module, node)
+    function, leading = opaque_call(module, node)
     before = [
-        Slot(arg, on_host=arg not in node.inputs and bool(node.op.host)) if isinstance(arg, Node) else arg
+        Operand(arg, on_host=arg not in node.inputs and bool(node.op.host)) if isinstance(arg, Node) else arg
         for arg in leading
     ]
-    return function, before + [arg for arg in args if isinstance(arg, Slot)]
+    return function, before + [arg for arg in args if isinstance(arg, Operand)]
 
 
-def lower(module: Module, gathers: bool = False, sealed: bool = False) -> tuple[fx.GraphModule, list[Slot]]:
-    """The graph, which returns the module's outputs in order, and the slots that it takes.
+def lower(module: Module, gathers: bool = False, opaque: bool = False) -> tuple[fx.GraphModule, list[Operand]]:
+    """The graph, which returns the module's outputs in order, and the operands that it takes.
 
-    With `gathers`, loops over clips become lookups. With `sealed`, torch.compile does not look into kernels.
+    With `gathers`, loops over clips become lookups. With `opaque`, torch.compile does not look into kernels.
     """
-    outputs = [Slot(node) for node in module.outputs.values()]
+    outputs = [Operand(node) for node in module.outputs.values()]
     calls, read = {}, dict.fromkeys(outputs)
     for node in reversed(module.nodes):  # backwards, since a gather may read past its input
-        if node.stage is Stage.RUN and not node.op.source and Slot(node) in read:
-            calls[node] = _call_for(module, node, gathers, sealed)
-            read |= dict.fromkeys(arg for arg in calls[node][1] if isinstance(arg, Slot))
-    slots = [slot for slot in reversed(read) if slot.node not in calls]
+        if node.stage is Stage.RUN and not node.op.source and Operand(node) in read:
+            calls[node] = _call_for(module, node, gathers, opaque)
+            read |= dict.fromkeys(arg for arg in calls[node][1] if isinstance(arg, Operand))
+    operands = [operand for operand in reversed(read) if operand.node not in calls]
 
     graph = fx.Graph()
-    values = {slot: graph.placeholder(f"{slot.node.op.name}_{number}") for number, slot in enumerate(slots)}
+    values = {operand: graph.placeholder(f"{operand.node.op.name}_{number}") for number, operand in enumerate(operands)}
     for node, (function, args) in reversed(calls.items()):
-        arguments = tuple(values[arg] if isinstance(arg, Slot) else arg for arg in args)
-        values[Slot(node)] = graph.create_node("call_function", function, arguments, name=node.op.name)
-    for slot, step in values.items():
-        step.meta["node"] = slot.node
-    graph.output(tuple(values[slot] for slot in outputs))
-    return fx.GraphModule({}, graph), slots
+        arguments = tuple(values[arg] if isinstance(arg, Operand) else arg for arg in args)
+        values[Operand(node)] = graph.create_node("call_function", function, arguments, name=node.op.name)
+    for operand, step in values.items():
+        step.meta["node"] = operand.node
+    graph.output(tuple(values[operand] for operand in outputs))
+    return fx.GraphModule({}, graph), operands

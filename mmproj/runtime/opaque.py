@@ -31,7 +31,7 @@ def _call(name: str, arguments: str, ruler: Tensor, factor: int, row: tuple[int,
     return _opaque(name, arguments, list(tensors), [ruler.shape[0] * factor, *row])
 
 
-def sealed_call(module: Module, node: Node) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
+def opaque_call(module: Module, node: Node) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
     """The function, and the arguments that go before the node's inputs.
 
     The result's length may lie in values on the host, where the compiler cannot see it. So it is given a ruler:

@@ -12,7 +12,7 @@ from torch import Tensor, fx
 from mmproj.errors import GraphError
 from mmproj.hir import Module, Node, Size, SizesLike, Stage, ops
 from mmproj.hir.facts import Dim, static
-from mmproj.runtime.lowering import Slot
+from mmproj.runtime.lowering import Operand
 from mmproj.runtime.target import Target
 
 T = TypeVar("T")
@@ -50,19 +50,21 @@ class Plan:
         self,
         hir: Module,
         target: Target,
-        initialize: Callable[[Slot], Tensor],
+        initialize: Callable[[Operand], Tensor],
         trained: Mapping[str, Tensor] | None = None,
     ) -> None:
         self.hir, self.target, self._trained = hir, target, {} if trained is None else trained
-        self._per_item = {node.args[0] for node in hir.find(ops.per_item)}
-        self._given = {node.args[0] for node in hir.find(ops.given)} - self._trained.keys()
-        self.lowered, self._slots = target.lower(hir)
+        self._per_item = {node.key for node in hir.find(ops.per_item)}
+        self._given = {node.key for node in hir.find(ops.given)} - self._trained.keys()
+        self.lowered, self._operands = target.lower(hir)
         with target.selected():
             arranged = target.arranged(self.lowered)
-        self._run = target.runner(hir, arranged, self._slots)
+        self._run = target.runner(hir, arranged, self._operands)
         self._output_rows = lru_cache(maxsize=16)(partial(_output_rows, hir))
-        self._parameters = {slot: initialize(slot) for slot in self._slots if slot.node.stage is Stage.INITIALIZING}
-        layouts = [slot for slot in self._slots if slot.node.stage is Stage.LAYOUT]
+        self._parameters = {
+            operand: initialize(operand) for operand in self._operands if operand.node.stage is Stage.INITIALIZING
+        }
+        layouts = [operand for operand in self._operands if operand.node.stage is Stage.LAYOUT]
         self._layout = lru_cache(maxsize=16)(partial(_layout, hir, target, layouts))
         widest = _row_bytes(step.meta["node"] for step in arranged.graph.nodes if step.op != "output")
         self.measure: Callable[[Size], Measure] = lru_cache(maxsize=1024)(partial(_measure, hir, widest))
@@ -83,7 +85,7 @@ class Plan:
             name: tensor.split([len(group) for group in groups]) if name in self._per_item else (tensor,) * len(groups)
             for name, tensor in {**self._trained, **given}.items()
         }
-        inputs[self.hir.media.args[0]] = media.split(lengths) if lengths else (media,)
+        inputs[self.hir.media.key] = media.split(lengths) if lengths else (media,)
 
         with self.target.selected(), _without_autocast(self.target.device):
             results = [
@@ -103,7 +105,7 @@ class Plan:
             or media.numel() != rows * math.prod(row)
         ):
             raise GraphError(
-                f"these sizes take {node.args[0]} of {node.dtype} {[rows, *row]}, not {media.dtype} {list(media.shape)}"
+                f"these sizes take {node.key} of {node.dtype} {[rows, *row]}, not {media.dtype} {list(media.shape)}"
             )
         return media.reshape(rows, *row)
 
@@ -116,14 +118,14 @@ class Plan:
 
     def _arguments(self, sizes: tuple[Size, ...], inputs: Mapping[str, Tensor]) -> list[Tensor]:
         ready = self._parameters | self._layout(sizes, self.target.queue())
-        return [ready[slot] if slot in ready else inputs[slot.node.args[0]] for slot in self._slots]
+        return [ready[operand] if operand in ready else inputs[operand.node.key] for operand in self._operands]
 
     def step_through(self, watch: Watcher, media: Tensor, sizes: SizesLike | None = None) -> None:
         """One uncompiled batch, in which `watch` is given each node and a function that computes it."""
         rows = self.hir.read_sizes(sizes)
         media = self.target.upload(self._checked(media, self.hir.extents(self.hir.media.shape[:1], rows)[0]))
         with self.target.selected():
-            _Stepper(self.lowered, watch).run(*self._arguments(rows, {self.hir.media.args[0]: media}))
+            _Stepper(self.lowered, watch).run(*self._arguments(rows, {self.hir.media.key: media}))
 
     def __deepcopy__(self, memo: object) -> "Plan":
         return self
@@ -147,9 +149,14 @@ def _without_autocast(device: torch.device) -> torch.autocast:
     return torch.autocast(device.type if torch.amp.is_autocast_available(device.type) else "cpu", enabled=False)
 
 
-def _layout(hir: Module, target: Target, slots: list[Slot], sizes: tuple[Size, ...], _: Hashable) -> dict[Slot, Tensor]:
-    values = hir.layout((slot.node for slot in slots), sizes)
-    return {slot: value if slot.on_host else target.upload(value) for slot, value in zip(slots, values, strict=True)}
+def _layout(
+    hir: Module, target: Target, operands: list[Operand], sizes: tuple[Size, ...], _: Hashable
+) -> dict[Operand, Tensor]:
+    values = hir.layout((operand.node for operand in operands), sizes)
+    return {
+        operand: value if operand.on_host else target.upload(value)
+        for operand, value in zip(operands, values, strict=True)
+    }
 
 
 def _output_rows(hir: Module, sizes: tuple[Size, ...]) -> list[int]:

@@ -11,10 +11,10 @@ from torch import Tensor, fx
 
 from mmproj.hir import Module, Phase, Rewritten, run_phases
 from mmproj.hir.passes.precision import set_precision
-from mmproj.runtime.lowering import Slot, lower
+from mmproj.runtime.lowering import Operand, lower
 
 Run = Callable[..., tuple[Tensor, ...]]
-"""From the values of a lowered graph's slots to its outputs, which may end in rows of padding."""
+"""From the values of a lowered graph's operands to its outputs, which may end in rows of padding."""
 Resizer = Callable[[Tensor, tuple[int, int], str], Tensor]
 """From uint8 [height, width, channels], a new size and a filter's name, to the resized pixels on the device."""
 
@@ -64,14 +64,14 @@ class Target:
         with self.selected():
             self.arranged(self.lower(self.transform(hir).hir)[0])
 
-    def lower(self, hir: Module) -> tuple[fx.GraphModule, list[Slot]]:
-        return lower(hir, gathers=self.compile, sealed=self.compile)
+    def lower(self, hir: Module) -> tuple[fx.GraphModule, list[Operand]]:
+        return lower(hir, gathers=self.compile, opaque=self.compile)
 
     def arranged(self, lowered: fx.GraphModule) -> fx.GraphModule:
         """The graph as it runs here. Only the values that it still holds count against a batch's capacity."""
         return lowered
 
-    def runner(self, hir: Module, arranged: fx.GraphModule, slots: list[Slot]) -> Run:
+    def runner(self, hir: Module, arranged: fx.GraphModule, operands: list[Operand]) -> Run:
         return torch.compile(arranged) if self.compile else arranged.forward
 
     def upload(self, tensor: Tensor) -> Tensor:

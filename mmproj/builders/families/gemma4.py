@@ -12,7 +12,17 @@ from torch import Tensor
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.families.gemma3 import scaled
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
-from mmproj.builders.layers import activation, attend, clipped_linear, linear, rms_norm, rope_theta, split_heads
+from mmproj.builders.layers import (
+    Block,
+    activation,
+    attend,
+    clipped_linear,
+    gated_mlp,
+    linear,
+    rms_norm,
+    rope_theta,
+    split_heads,
+)
 from mmproj.builders.layers.patches import Patches, resize_filter
 from mmproj.builders.towers.conformer import Conformer
 from mmproj.hir import Node, ops
@@ -35,8 +45,9 @@ def vision(config: Config, g: Builder, video: bool = False) -> Node:
     x = linear(pixels(config, patches, video) * 2 - 1, w["patch_embedder.input_proj"], width, bias=False)
     for axis, place in enumerate((patches.x, patches.y)):
         x = x + patches.lookup(ops.narrow(table, 0, axis, 1).reshape(-1, width), place)
+    block = _block(settings, patches)
     for number in range(settings.positive("num_hidden_layers", 16)):
-        x = _block(x, w["encoder.layers"][number], settings, patches)
+        x = block(x, w["encoder.layers"][number])
 
     # In float32: the scaled values overflow float16.
     x = ops.reduce(x.to(torch.float32).reshape(-1, pool**2, width), 1, "mean") * math.sqrt(width)
@@ -45,24 +56,26 @@ def vision(config: Config, g: Builder, video: bool = False) -> Node:
     return project(config, g.output("features", x), settings, g.weights("model.embed_vision"))
 
 
-def _block(x: Node, w: Weights, settings: Settings, patches: Patches) -> Node:
+def _block(settings: Settings, patches: Patches) -> Block:
+    """Each half is normed again before it is added."""
     heads, head = settings.positive("num_attention_heads", 12), settings.positive("head_dim", 64)
     hidden, eps = settings.positive("intermediate_size", 3072), settings.positive("rms_norm_eps", 1e-6)
     settings.require(num_key_value_heads=heads)
     layer = partial(clipped_linear, clipped=settings.get("use_clipped_linears", False))
     tables = patches.rotary((patches.x, patches.y), head // 4, rope_theta(settings, 100.0), groups=2)
+    norm, act = partial(rms_norm, eps=eps), activation(settings, "hidden_activation", "gelu_pytorch_tanh")
 
-    y = rms_norm(x, w["input_layernorm"], eps)
-    q, k, v = (split_heads(layer(y, w["self_attn"][f"{name}_proj"], heads * head), heads) for name in "qkv")
-    q = ops.rotate(rms_norm(q, w["self_attn.q_norm"], eps), *tables)
-    k = ops.rotate(rms_norm(k, w["self_attn.k_norm"], eps), *tables)
-    y = layer(attend(q, k, ops.rms_norm(v, eps), x.lengths, scale=1.0), w["self_attn.o_proj"], x.width)
-    x = x + rms_norm(y, w["post_attention_layernorm"], eps)
+    def attention(x: Node, w: Weights) -> Node:
+        q, k, v = (split_heads(layer(x, w["self_attn"][f"{name}_proj"], heads * head), heads) for name in "qkv")
+        q = ops.rotate(norm(q, w["self_attn.q_norm"]), *tables)
+        k = ops.rotate(norm(k, w["self_attn.k_norm"]), *tables)
+        y = layer(attend(q, k, ops.rms_norm(v, eps), x.lengths, scale=1.0), w["self_attn.o_proj"], x.width)
+        return norm(y, w["post_attention_layernorm"])
 
-    y = rms_norm(x, w["pre_feedforward_layernorm"], eps)
-    gate = activation(settings, "hidden_activation", "gelu_pytorch_tanh")(layer(y, w["mlp.gate_proj"], hidden))
-    y = layer(gate * layer(y, w["mlp.up_proj"], hidden), w["mlp.down_proj"], x.width)
-    return x + rms_norm(y, w["post_feedforward_layernorm"], eps)
+    def feed_forward(x: Node, w: Weights) -> Node:
+        return norm(gated_mlp(hidden, act, layer)(x, w), w["post_feedforward_layernorm"])
+
+    return Block(norm, attention, feed_forward, ("input_layernorm", "pre_feedforward_layernorm"))
 
 
 def audio(config: Config, g: Builder) -> Node:

@@ -10,7 +10,7 @@ from torch import Tensor
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.grid_handoff import GridHandoff
-from mmproj.builders.layers import activation, gelu, layer_norm, linear, mlp, rms_norm
+from mmproj.builders.layers import Block, activation, gated_mlp, gelu, layer_norm, mlp, plain_mlp, rms_norm
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit, placeholders
 from mmproj.hir import Node
@@ -29,9 +29,9 @@ def qwen2(config: Config, g: Builder, video: bool = False) -> Node:
     hidden = int(width * settings.positive("mlp_ratio", 4.0))
 
     x = tower.embed(patches, w, width, CLIP_MEAN, CLIP_STD, bias=False)
-    for block in (w["blocks"][number] for number in range(settings.positive("depth", 32))):
-        x = x + tower.attention(layer_norm(x, block["norm1"], 1e-6), block["attn"], patches, x.lengths)
-        x = x + mlp(layer_norm(x, block["norm2"], 1e-6), block["mlp.fc1"], block["mlp.fc2"], hidden, width, act)
+    block = Block(partial(layer_norm, eps=1e-6), tower.attention(patches, x.lengths), plain_mlp(hidden, act))
+    for number in range(settings.positive("depth", 32)):
+        x = block(x, w["blocks"][number])
     g.output("features", patches.in_picture_order(x))
 
     x = tower.merged(layer_norm(x, w["merger.ln_q"], 1e-6))
@@ -48,11 +48,8 @@ def qwen2_5(config: Config, g: Builder, video: bool = False) -> Node:
 
     x = tower.embed(patches, w, width, CLIP_MEAN, CLIP_STD, bias=False)
     for number in range(settings.positive("depth", 32)):
-        block, segments = w["blocks"][number], x.lengths if number in full else patches.windows(window)
-        x = x + tower.attention(rms_norm(x, block["norm1"]), block["attn"], patches, segments)
-        y = rms_norm(x, block["norm2"])
-        y = act(linear(y, block["mlp.gate_proj"], hidden)) * linear(y, block["mlp.up_proj"], hidden)
-        x = x + linear(y, block["mlp.down_proj"], width)
+        attention = tower.attention(patches, x.lengths if number in full else patches.windows(window))
+        x = Block(rms_norm, attention, gated_mlp(hidden, act))(x, w["blocks"][number])
     g.output("features", patches.in_picture_order(x))
 
     x = patches.in_picture_order(tower.merged(rms_norm(x, w["merger.ln_q"])))

@@ -13,7 +13,7 @@ from torch import Tensor
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.grid_handoff import GridHandoff
-from mmproj.builders.layers import activation, gelu, layer_norm, mlp
+from mmproj.builders.layers import Block, activation, gelu, layer_norm, mlp, plain_mlp
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF, Patches
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit, placeholders
 from mmproj.hir import Node, ops
@@ -40,11 +40,10 @@ def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> 
     mean, std = (CLIP_MEAN, CLIP_STD) if tower.processor.published and not video else (HALF, HALF)
     x = tower.embed(patches, w, width, mean, std, bias=True)
     x = x + _stretched(w["pos_embed.weight"](settings.positive("num_position_embeddings", 2304), width), patches)
+    feed_forward = plain_mlp(hidden, act, "mlp.linear_fc1", "mlp.linear_fc2")
+    block = Block(partial(layer_norm, eps=1e-6), tower.attention(patches, x.lengths), feed_forward)
     for number in range(settings.positive("depth", 27)):
-        block = w["blocks"][number]
-        x = x + tower.attention(layer_norm(x, block["norm1"], 1e-6), block["attn"], patches, x.lengths)
-        y = layer_norm(x, block["norm2"], 1e-6)
-        x = x + mlp(y, block["mlp.linear_fc1"], block["mlp.linear_fc2"], hidden, width, act)
+        x = block(x, w["blocks"][number])
         if number in taps:
             merger = w["deepstack_merger_list"][taps.index(number)]
             g.output(f"deepstack.{number}", project(layer_norm(tower.merged(x), merger["norm"], 1e-6), merger))

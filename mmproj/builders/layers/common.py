@@ -7,23 +7,26 @@ from mmproj.builders.builder import Weights
 from mmproj.hir import Node, Op, ops
 from mmproj.spec.config import Settings
 
-gelu = ops.ACTIVATIONS["gelu"]
+gelu = ops.gelu
 
 _SPELLINGS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
 _ACTIVATIONS = ops.ACTIVATIONS | {spelling: ops.ACTIVATIONS[name] for spelling, name in _SPELLINGS.items()}
 
 
 def activation(settings: Settings, key: str, default: str) -> Op:
+    """The op that a setting names, in any of transformers' spellings."""
     return settings.choice(key, default, _ACTIVATIONS)
 
 
 def rope_theta(settings: Settings, default: float) -> float:
+    """The base of the rotary angles, wherever this version of the config keeps it."""
     rope = settings.section("rope_parameters" if "rope_parameters" in settings else "rope_scaling")
     rope.choice("rope_type" if "rope_type" in rope else "type", "axial", dict.fromkeys(["axial", "default"]))
     return rope.positive("rope_theta", settings.positive("rope_theta", default))
 
 
 def linear(x: Node, w: Weights, width: int, bias: bool = True) -> Node:
+    """A product with the `weight` under w, plus its `bias`, giving `width` channels."""
     return ops.linear(x, w["weight"](width, x.width), w["bias"](width) if bias else None)
 
 
@@ -37,18 +40,22 @@ def clipped_linear(x: Node, w: Weights, width: int, clipped: bool) -> Node:
 
 
 def layer_norm(x: Node, w: Weights, eps: float = 1e-5, bias: bool = True) -> Node:
+    """Layer normalisation, with the `weight` and `bias` under w."""
     return ops.layer_norm(x, eps, w["weight"](x.width), w["bias"](x.width) if bias else None)
 
 
 def rms_norm(x: Node, w: Weights, eps: float = 1e-6) -> Node:
+    """Root-mean-square normalisation, with the `weight` under w."""
     return ops.rms_norm(x, eps, w["weight"](x.width))
 
 
 def mlp(x: Node, up: Weights, down: Weights, hidden: int, width: int, act: Op, bias: bool = True) -> Node:
+    """A linear layer up to `hidden` channels, the activation, and one down to `width`."""
     return linear(act(linear(x, up, hidden, bias)), down, width, bias)
 
 
 def split_heads(x: Node, heads: int) -> Node:
+    """From [rows, channels] to [rows, heads, channels / heads]."""
     return x.reshape(-1, heads, x.width // heads)
 
 
@@ -59,6 +66,7 @@ def attend(q: Node, k: Node, v: Node, segments: Node, scale: float | None = None
 
 
 def self_attention(x: Node, w: Weights, heads: int, segments: Node, key_bias: bool = True) -> Node:
+    """Attention within segments, with the layers q_proj, k_proj, v_proj and out_proj under w."""
     q = split_heads(linear(x, w["q_proj"], x.width), heads)
     k = split_heads(linear(x, w["k_proj"], x.width, key_bias), heads)
     v = split_heads(linear(x, w["v_proj"], x.width), heads)
@@ -72,12 +80,18 @@ def sinusoids(count: int, width: int) -> NDArray[np.float64]:
 
 
 def ceil_div(count: Node, step: int) -> Node:
+    """How many steps it takes to cover the count."""
     return (count + (step - 1)) // step
+
+
+def row_numbers(x: Node, counts: Node, first: Node | int = 0) -> Node:
+    """Where in x to find `counts` rows of each item, from its row `first` on."""
+    return ops.spread(ops.starts(x.lengths) + first, counts) + ops.positions(counts)
 
 
 def rows_of(x: Node, counts: Node, first: Node | int = 0) -> Node:
     """`counts` rows of each item, from its row `first` on."""
-    return ops.take(x, ops.spread(ops.starts(x.lengths) + first, counts) + ops.positions(counts))
+    return ops.take(x, row_numbers(x, counts, first))
 
 
 def zero_padded(x: Node, counts: Node) -> Node:

@@ -63,5 +63,5 @@ def centred_log_mel(
     peak = ops.item_max(level, counts)
     if lead is not None:
         g.output("peak", peak)
-    item = ops.spread(ops.starts(counts * 0 + 1), counts)
+    item = ops.spread(ops.starts(ops.ones(counts)), counts)
     return (ops.clamp(level, low=ops.take(peak - 8, item).reshape(-1, 1)) + 4) / 4

@@ -13,7 +13,7 @@ from mmproj.builders.layers import (
     layer_norm,
     linear,
     rms_norm,
-    rows_of,
+    row_numbers,
     sinusoids,
     split_heads,
 )
@@ -58,7 +58,8 @@ class Conformer:
             x = self._convolve(x + rms_norm(y, block["norm_post_attn"]), block["lconv1d"])
             x = rms_norm(self._feed_forward(x, block["feed_forward2"]), block["norm_out"])
         first = clips.lead // self.token
-        x = ops.trim(*rows_of(x, ops.clamp(x.lengths - first, high=ceil_div(clips.body, self.token)), first).args)
+        own = ops.clamp(x.lengths - first, high=ceil_div(clips.body, self.token))
+        x = ops.trim(x, row_numbers(x, own, first))
         return linear(x, w["output_proj"], self.settings.positive("output_proj_dims", 1536))
 
     def _log_mel(self, g: Builder, samples: Node) -> Node:
@@ -80,7 +81,7 @@ class Conformer:
                 ops.frames(x, x.lengths, ceil_div(x.lengths, 2), size=3, hop=2, pad=1), kernel, None, 0
             )
             x = x.reshape(-1, x.extent(2), channels)
-            x = ops.ACTIVATIONS["relu"](layer_norm(x, w[f"layer{number}.norm"], self.eps, bias=False))
+            x = ops.relu(layer_norm(x, w[f"layer{number}.norm"], self.eps, bias=False))
         return linear(x.reshape(-1, x.extent(1) * x.width), w["input_proj_linear"], self.width, bias=False)
 
     def _feed_forward(self, x: Node, w: Weights) -> Node:
@@ -100,7 +101,7 @@ class Conformer:
     def _convolve(self, x: Node, w: Weights) -> Node:
         both = self.layer(rms_norm(x, w["pre_layer_norm"], self.eps), w["linear_start"], 2 * self.width)
         value, gate = (ops.narrow(both, 1, start, self.width).to(torch.float32) for start in (0, self.width))
-        y = value * ops.ACTIVATIONS["sigmoid"](gate)
+        y = value * ops.sigmoid(gate)
         past = ops.frames(y, y.lengths, y.lengths, size=self.kernel, hop=1, pad=self.kernel - 1)
         taps = w["depthwise_conv1d.weight"](self.width, 1, self.kernel).permute(1, 2, 0)
         y = self.act(rms_norm(ops.reduce(past * taps, 1, "sum"), w["conv_norm"], self.eps))

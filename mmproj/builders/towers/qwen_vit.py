@@ -6,6 +6,7 @@ from collections.abc import Callable
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import token_id
 from mmproj.builders.layers import attend, linear, rope_theta, split_heads
+from mmproj.builders.layers.blocks import Layer
 from mmproj.builders.layers.patches import Colour, Patches, resize_filter
 from mmproj.errors import MediaError
 from mmproj.hir import Node, ops
@@ -36,11 +37,14 @@ class QwenVit:
             kernel = ops.reduce(kernel, 1, "sum")
         return ops.linear(pixels, kernel.reshape(-1, pixels.width), conv["bias"](width) if bias else None)
 
-    def attention(self, x: Node, w: Weights, patches: Patches, segments: Node) -> Node:
-        qkv = linear(x, w["qkv"], 3 * x.width)
-        q, k, v = (split_heads(ops.narrow(qkv, 1, part * x.width, x.width), self.heads) for part in range(3))
-        tables = patches.rotary((patches.y, patches.x), q.width // 4, rope_theta(self.settings, 1e4), groups=1)
-        return linear(attend(ops.rotate(q, *tables), ops.rotate(k, *tables), v, segments), w["proj"], x.width)
+    def attention(self, patches: Patches, segments: Node) -> Layer:
+        def attention(x: Node, w: Weights) -> Node:
+            qkv = linear(x, w["attn.qkv"], 3 * x.width)
+            q, k, v = (split_heads(ops.narrow(qkv, 1, part * x.width, x.width), self.heads) for part in range(3))
+            tables = patches.rotary((patches.y, patches.x), q.width // 4, rope_theta(self.settings, 1e4), groups=1)
+            return linear(attend(ops.rotate(q, *tables), ops.rotate(k, *tables), v, segments), w["attn.proj"], x.width)
+
+        return attention
 
     def merged(self, x: Node) -> Node:
         return x.reshape(-1, self.merge**2 * x.width)

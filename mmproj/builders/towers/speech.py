@@ -8,15 +8,23 @@ import torch
 from torch import Tensor
 
 from mmproj.builders.builder import Builder, Weights
-from mmproj.builders.layers import activation, ceil_div, gelu, layer_norm, mlp, self_attention
+from mmproj.builders.layers import (
+    Block,
+    activation,
+    ceil_div,
+    gelu,
+    layer_norm,
+    plain_mlp,
+    self_attention,
+)
 from mmproj.builders.layers.mel import HOP
 from mmproj.hir import Node, Op, ops
 from mmproj.spec.config import Settings
 from mmproj.spec.stock import Stock
 
 _DELICATE_BLOCKS = {4: 3, 6: 4, 12: 7, 24: 12, 32: 28}
-"""Whisper picks a few quiet tokens to hold huge values, and slight rounding changes which. For each depth, the blocks
-that must be exact for every token to stay in place, as measured on OpenAI's weights."""
+"""In Whisper a few tokens of silence grow values hundreds of times the usual size, and slight rounding can make other
+tokens do so instead. For each depth of OpenAI's models, these are the blocks that must be exact to prevent that."""
 
 
 class Speech(NamedTuple):
@@ -67,13 +75,15 @@ class Speech(NamedTuple):
 
     def blocks(self, x: Node, w: Weights, segments: Node, whisper: bool = True) -> Node:
         """A tower that does not descend from Whisper has a bias on its keys."""
+        block = Block(
+            layer_norm,
+            lambda x, w: self_attention(x, w["self_attn"], self.heads, segments, key_bias=not whisper),
+            plain_mlp(self.hidden, self.act, "fc1", "fc2"),
+            ("self_attn_layer_norm", "final_layer_norm"),
+        )
         x = x.to(torch.float32)  # a few channels of the residual grow huge, and 16 bits would round the rest away
         for number in range(self.depth):
-            block = w["layers"][number]
-            normed = layer_norm(x, block["self_attn_layer_norm"])
-            x = x + self_attention(normed, block["self_attn"], self.heads, segments, key_bias=not whisper)
-            normed = layer_norm(x, block["final_layer_norm"])
-            x = x + mlp(normed, block["fc1"], block["fc2"], self.hidden, self.width, self.act)
+            x = block(x, w["layers"][number])
             if whisper and number + 1 == _DELICATE_BLOCKS.get(self.depth, self.depth):
                 x = ops.delicate(x)
         return x

@@ -1,9 +1,10 @@
 """The vision transformer of CLIP and SigLIP."""
 
+from functools import partial
 from typing import NamedTuple
 
 from mmproj.builders.builder import Weights
-from mmproj.builders.layers import activation, layer_norm, mlp, self_attention
+from mmproj.builders.layers import Block, activation, layer_norm, plain_mlp, self_attention
 from mmproj.hir import Node, Op, ops
 from mmproj.spec.config import Settings
 
@@ -51,11 +52,14 @@ class Vit(NamedTuple):
         return ops.linear(pixels, kernel.reshape(-1, pixels.width), conv["bias"](self.width) if bias else None)
 
     def blocks(self, x: Node, w: Weights, depth: int) -> Node:
-        for block in (w["encoder.layers"][number] for number in range(depth)):
-            normed = layer_norm(x, block["layer_norm1"], self.eps)
-            x = x + self_attention(normed, block["self_attn"], self.heads, x.lengths)
-            normed = layer_norm(x, block["layer_norm2"], self.eps)
-            x = x + mlp(normed, block["mlp.fc1"], block["mlp.fc2"], self.hidden, self.width, self.act)
+        block = Block(
+            partial(layer_norm, eps=self.eps),
+            lambda x, w: self_attention(x, w["self_attn"], self.heads, x.lengths),
+            plain_mlp(self.hidden, self.act),
+            ("layer_norm1", "layer_norm2"),
+        )
+        for number in range(depth):
+            x = block(x, w["encoder.layers"][number])
         return x
 
     def siglip(self, pixels: Node, position: Node, w: Weights) -> Node:

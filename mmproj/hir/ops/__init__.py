@@ -8,14 +8,21 @@ from mmproj.hir.ops.elementwise import (
     cos,
     delicate,
     eq,
+    gelu,
+    gelu_tanh,
     log,
     log10,
     mul,
+    ones,
+    quick_gelu,
+    relu,
+    sigmoid,
+    silu,
     sin,
     softplus,
     sqrt,
 )
-from mmproj.hir.ops.inputs import Constant, arange, constant, given, guard, media, per_item, sizes, weight
+from mmproj.hir.ops.inputs import Constant, arange, constant, given, guard, media, per_item, sizes, weight, zeros
 from mmproj.hir.ops.neural import (
     attention,
     layer_norm,
@@ -33,8 +40,9 @@ from mmproj.hir.ops.shapes import argsort, concat, narrow, permute, reduce, resh
 
 __all__ = [
     "ACTIVATIONS", "Constant", "add", "arange", "argsort", "attention", "cast", "clamp", "concat", "constant", "cos",
-    "delicate", "eq", "frames", "given", "guard", "item_max", "last_rows", "layer_norm", "linear", "local_attention",
-    "log", "log10", "matmul", "media", "mirror", "mul", "narrow", "per_item", "permute", "positions", "power",
-    "prepend", "query_attention", "reduce", "reshape", "rms_norm", "rotate", "sin", "sizes", "softplus", "spread",
-    "sqrt", "starts", "strided_conv", "take", "trim", "weight",
+    "delicate", "eq", "frames", "gelu", "gelu_tanh", "given", "guard", "item_max", "last_rows", "layer_norm", "linear",
+    "local_attention", "log", "log10", "matmul", "media", "mirror", "mul", "narrow", "ones", "per_item", "permute",
+    "positions", "power", "prepend", "query_attention", "quick_gelu", "reduce", "relu", "reshape", "rms_norm", "rotate",
+    "sigmoid", "silu", "sin", "sizes", "softplus", "spread", "sqrt", "starts", "strided_conv", "take", "trim", "weight",
+    "zeros",
 ]  # fmt: skip

@@ -36,35 +36,48 @@ def _truth(a: Node | float, b: Node | float) -> Fact:
     return replace(broadcast(a, b), dtype=torch.bool)
 
 
-def _unary(name: str, function: Callable[[Tensor], Tensor]) -> Op:
-    return Op(name, lambda x: function(x), _floats, reach=row_by_row)
+def _unary(name: str, function: Callable[[Tensor], Tensor], meaning: str) -> Op:
+    def run(x: Tensor) -> Tensor:
+        return function(x)
+
+    run.__doc__ = f"For each element, {meaning}."
+    return Op(name, run, _floats, reach=row_by_row)
 
 
-add = Op("add", operator.add, broadcast, reach=row_by_row)
-sub = Op("sub", operator.sub, broadcast, reach=row_by_row)
-mul = Op("mul", operator.mul, broadcast, reach=row_by_row)
-floordiv = Op("floordiv", operator.floordiv, broadcast, reach=row_by_row)
-mod = Op("mod", operator.mod, broadcast, reach=row_by_row)
-truediv = Op("truediv", operator.truediv, _floats, reach=row_by_row)
-le = Op("le", operator.le, _truth, reach=row_by_row)
-eq = Op("eq", operator.eq, _truth, reach=row_by_row)
+def _binary(name: str, symbol: str, fact: Callable[..., Fact]) -> Op:
+    function = getattr(operator, name)
 
-sin = _unary("sin", torch.sin)
-cos = _unary("cos", torch.cos)
-log = _unary("log", torch.log)
-log10 = _unary("log10", torch.log10)
-sqrt = _unary("sqrt", torch.sqrt)
-softplus = _unary("softplus", F.softplus)
+    def run(a: Tensor, b: Tensor) -> Tensor:
+        return function(a, b)
+
+    run.__doc__ = f"For each element, a {symbol} b. Either may be a number."
+    return Op(name, run, fact, reach=row_by_row)
+
+
+add = _binary("add", "+", broadcast)
+sub = _binary("sub", "-", broadcast)
+mul = _binary("mul", "*", broadcast)
+floordiv = _binary("floordiv", "//", broadcast)
+mod = _binary("mod", "%", broadcast)
+truediv = _binary("truediv", "/", _floats)
+le = _binary("le", "<=", _truth)
+eq = _binary("eq", "==", _truth)
+
+sin = _unary("sin", torch.sin, "its sine")
+cos = _unary("cos", torch.cos, "its cosine")
+log = _unary("log", torch.log, "its natural logarithm")
+log10 = _unary("log10", torch.log10, "its logarithm to base 10")
+sqrt = _unary("sqrt", torch.sqrt, "its square root")
+softplus = _unary("softplus", F.softplus, "log(1 + exp(x))")
 
 QUICK_GELU_SLOPE = 1.702
-ACTIVATIONS = {
-    "gelu": _unary("gelu", F.gelu),
-    "gelu_tanh": _unary("gelu_tanh", lambda x: F.gelu(x, approximate="tanh")),
-    "quick_gelu": _unary("quick_gelu", lambda x: x * torch.sigmoid(x * QUICK_GELU_SLOPE)),
-    "relu": _unary("relu", F.relu),
-    "sigmoid": _unary("sigmoid", torch.sigmoid),
-    "silu": _unary("silu", F.silu),
-}
+gelu = _unary("gelu", F.gelu, "x times the normal distribution's share below x")
+gelu_tanh = _unary("gelu_tanh", lambda x: F.gelu(x, approximate="tanh"), "gelu, approximated by a tanh")
+quick_gelu = _unary("quick_gelu", lambda x: x * torch.sigmoid(x * QUICK_GELU_SLOPE), "x * sigmoid(1.702 * x)")
+relu = _unary("relu", F.relu, "max(x, 0)")
+sigmoid = _unary("sigmoid", torch.sigmoid, "1 / (1 + exp(-x))")
+silu = _unary("silu", F.silu, "x * sigmoid(x)")
+ACTIVATIONS = {each.name: each for each in (gelu, gelu_tanh, quick_gelu, relu, sigmoid, silu)}
 
 
 def _clamp_fact(x: Node, low: Node | float | None, high: Node | float | None) -> Fact:
@@ -75,15 +88,23 @@ def _clamp_fact(x: Node, low: Node | float | None, high: Node | float | None) ->
 
 @op(_clamp_fact, reach=row_by_row)
 def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Tensor:
+    """x, held within one or two bounds."""
     return x.clamp(low, high)
 
 
 @op(_floats, reach=row_by_row)
 def delicate(x: Tensor) -> Tensor:
-    """Marks a value that slight rounding, anywhere on the way to it, can change by much."""
+    """x itself. It marks a value that is sensitive to rounding, so that int8 leaves all before it in float32."""
     return x
 
 
 @op(lambda x, dtype: Fact(dtype, x.shape), reach=row_by_row)
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """x in another dtype. `node.to(dtype)` adds it."""
     return x.to(dtype)
+
+
+@op(lambda like: Fact(like.dtype, like.shape))
+def ones(like: Tensor) -> Tensor:
+    """Ones, of the same dtype and shape. Of a vector of lengths, that is one for each item."""
+    return torch.ones_like(like)

@@ -39,6 +39,7 @@ def given(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 @op(lambda name, shape, dtype: Fact(dtype, shape), source=Source.WEIGHTS)
 def weight(name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+    """A tensor of the checkpoint. Binding checks its shape, and reads it in `dtype`."""
     raise GraphError(f"{name} comes from the checkpoint")
 
 
@@ -51,6 +52,7 @@ class Constant:
 
     @staticmethod
     def of(label: str, tensor: Tensor) -> Constant:
+        """The constant for a tensor on the CPU. The label shows in listings."""
         digest = hashlib.sha256(f"{tensor.dtype}{list(tensor.shape)}".encode() + tensor.numpy().tobytes())
         return Constant(f"{label}@{digest.hexdigest()[:16]}", tensor)
 
@@ -60,12 +62,20 @@ class Constant:
 
 @op(lambda held: Fact(held.tensor.dtype, tuple(held.tensor.shape)))
 def constant(held: Constant) -> Tensor:
+    """A tensor that the graph itself holds, and is saved with."""
     return held.tensor
 
 
 @op(lambda count: Fact(torch.int64, (count,)))
 def arange(count: int) -> Tensor:
+    """The whole numbers from 0 to count - 1."""
     return torch.arange(count, device="cpu")
+
+
+@op(lambda shape, dtype: Fact(dtype, shape))
+def zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Zeros of a fixed shape."""
+    return torch.zeros(shape, dtype=dtype, device="cpu")
 
 
 def _guard_fact(holds: Node, sizes: Node, requirement: str) -> Fact:

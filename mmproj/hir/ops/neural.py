@@ -64,11 +64,13 @@ def _norm_fact(x: Node, eps: float, *affine: Node | None) -> Fact:
 
 @op(_norm_fact, reach=row_by_row)
 def layer_norm(x: Tensor, eps: float, weight: Tensor | None = None, bias: Tensor | None = None) -> Tensor:
+    """Along the last axis: less the mean, over the deviation, times the weight, plus the bias."""
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 @op(_norm_fact, reach=row_by_row)
 def rms_norm(x: Tensor, eps: float, weight: Tensor | None = None) -> Tensor:
+    """Along the last axis: over the root of the mean square, times the weight."""
     return F.rms_norm(x, x.shape[-1:], weight, eps)
 
 

@@ -31,6 +31,7 @@ def _reshape_fact(x: Node, shape: tuple[int, ...]) -> Fact:
 
 @op(_reshape_fact, reach=lambda x, shape: _reach(x.shape[:1] == _reshape_fact(x, shape).shape[:1]))
 def reshape(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The same elements in the shape (-1, ...). `node.reshape` adds it."""
     return x.reshape(shape)
 
 
@@ -41,6 +42,7 @@ def _permute_fact(x: Node, axes: tuple[int, ...]) -> Fact:
 
 @op(_permute_fact, reach=lambda x, axes: _reach(axes[:1] == (0,)))
 def permute(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The axes in another order. `node.permute` adds it."""
     return x.permute(axes)
 
 
@@ -52,6 +54,7 @@ def _narrow_fact(x: Node, axis: int, start: int, count: int) -> Fact:
 
 @op(_narrow_fact, reach=lambda x, axis, *args: _reach(axis > 0))
 def narrow(x: Tensor, axis: int, start: int, count: int) -> Tensor:
+    """`count` places of a fixed axis, from `start` on."""
     return x.narrow(axis, start, count)
 
 
@@ -62,6 +65,7 @@ def _concat_fact(axis: int, *parts: Node) -> Fact:
 
 @op(_concat_fact, reach=lambda axis, *parts: _reach(axis > 0))
 def concat(axis: int, *parts: Tensor) -> Tensor:
+    """The parts end to end along a fixed axis."""
     return torch.cat(parts, axis)
 
 
@@ -72,6 +76,7 @@ def _reduce_fact(x: Node, axis: int, how: str) -> Fact:
 
 @op(_reduce_fact, reach=lambda x, axis, how: _reach(axis > 0))
 def reduce(x: Tensor, axis: int, how: str) -> Tensor:
+    """The "sum" or the "mean" along a fixed axis, which then goes."""
     return x.sum(axis) if how == "sum" else x.mean(axis)
 
 
@@ -82,6 +87,7 @@ def _take_fact(x: Node, index: Node) -> Fact:
 
 @op(_take_fact)
 def take(x: Tensor, index: Tensor) -> Tensor:
+    """The rows of x at an index of any shape."""
     return x.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
@@ -92,4 +98,5 @@ def _argsort_fact(x: Node) -> Fact:
 
 @op(_argsort_fact)
 def argsort(x: Tensor) -> Tensor:
+    """The index that sorts a vector. Equal values keep their order."""
     return x.argsort(stable=True)

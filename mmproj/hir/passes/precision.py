@@ -7,7 +7,7 @@ import torch
 from mmproj.hir import ops
 from mmproj.hir.module import Module
 from mmproj.hir.node import Args, Node, Source, Stage, schedule
-from mmproj.hir.rewriting import Rewritten, replay
+from mmproj.hir.rewriting import Rewritten, rewrite
 
 
 def delicate_part(module: Module) -> set[Node]:
@@ -32,7 +32,7 @@ def set_precision(module: Module, dtype: torch.dtype, spare_delicate: bool = Fal
         )
         return node.op(*(_convert(arg, working) if isinstance(arg, Node) else arg for arg in args))
 
-    result, moved = replay(module, rule)
+    result, moved = rewrite(module, rule)
     outputs = {name: _convert(x, dtype) if x.shape[1:] else x for name, x in result.outputs.items()}
     return Rewritten(replace(result, outputs=outputs), moved)
 
@@ -45,7 +45,7 @@ def _convert(node: Node, dtype: torch.dtype) -> Node:
     if node.dtype == dtype or not node.dtype.is_floating_point:
         return node
     if node.op is ops.weight:
-        return ops.weight(*node.args[:2], dtype)
+        return ops.weight(node.key, node.operand("shape"), dtype)
     if node.op in _MOVES and Source.MEDIA not in node.sources and node.stage is not Stage.LAYOUT:
         args = tuple(_convert(arg, dtype) if isinstance(arg, Node) else arg for arg in node.args)
         return Node.of(node.op, args, node.controls)

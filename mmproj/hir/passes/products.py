@@ -6,56 +6,56 @@ from mmproj.hir import ops
 from mmproj.hir.module import Module
 from mmproj.hir.node import Args, Node
 from mmproj.hir.ops.elementwise import QUICK_GELU_SLOPE
-from mmproj.hir.rewriting import Rewritten, replay
+from mmproj.hir.rewriting import Rewritten, rewrite
 
 
 def merge_projections(module: Module) -> Rewritten:
     """Compute attention's Q, K and V in one matrix product."""
 
     def rule(node: Node, args: Args) -> Node | None:
-        if node.op is not ops.attention or any(head.op is not ops.reshape for head in args[:3]):
-            return None
-        layers = [head.args[0] for head in args[:3]]
-        if any(layer.op is not ops.linear or layer.args[0] is not layers[0].args[0] for layer in layers):
-            return None
-        weight = ops.concat(0, *(layer.args[1] for layer in layers))
-        merged = ops.linear(layers[0].args[0], weight, ops.concat(0, *map(_bias, layers)))
-        starts = accumulate((layer.width for layer in layers), initial=0)
-        parts = (
-            ops.narrow(merged, len(merged.shape) - 1, start, layer.width)
-            for start, layer in zip(starts, layers, strict=False)
-        )
-        return ops.attention(*(part.reshape(*args[0].args[1]) for part in parts), *args[3:])
+        match node.op, args:
+            case ops.attention, (
+                Node(ops.reshape, (Node(ops.linear) as q, into_heads)),
+                Node(ops.reshape, (Node(ops.linear) as k, _)),
+                Node(ops.reshape, (Node(ops.linear) as v, _)),
+                segments,
+                scale,
+            ) if q.operand("x") is k.operand("x") is v.operand("x"):
+                return ops.attention(*(part.reshape(*into_heads) for part in _merged(q, k, v)), segments, scale)
+        return None
 
-    return replay(module, rule)
+    return rewrite(module, rule)
 
 
-def _bias(layer: Node) -> Node:
-    *_, bias = layer.args
-    return (ops.arange(layer.width) * 0).to(layer.dtype) if bias is None else bias
+def _merged(*layers: Node) -> list[Node]:
+    """Linear layers of one input, as parts of a single wider one."""
+    weights = [layer.operand("weight") for layer in layers]
+    biases = [ops.zeros((x.width,), x.dtype) if (bias := x.operand("bias")) is None else bias for x in layers]
+    whole = ops.linear(layers[0].operand("x"), ops.concat(0, *weights), ops.concat(0, *biases))
+    starts = accumulate((layer.width for layer in layers), initial=0)
+    return [ops.narrow(whole, len(whole.shape) - 1, start, x.width) for start, x in zip(starts, layers, strict=False)]
 
 
 def fold_quick_gelu(module: Module) -> Rewritten:
     """Between two linear layers, quick_gelu is a silu once both are rescaled, and kernels can fuse a silu."""
 
     def rule(node: Node, args: Args) -> Node | None:
-        if node.op is not ops.linear or args[0].op is not ops.ACTIVATIONS["quick_gelu"]:
-            return None
-        if (first := args[0].args[0]).op is not ops.linear:
-            return None
-        steeper = ops.linear(first.args[0], *(part * QUICK_GELU_SLOPE for part in first.inputs[1:]))
-        return ops.linear(ops.ACTIVATIONS["silu"](steeper), args[1] / QUICK_GELU_SLOPE, args[2])
+        match node.op, args:
+            case ops.linear, (Node(ops.quick_gelu, (Node(ops.linear, (x, up, up_bias)),)), down, down_bias):
+                steeper = ops.linear(x, up * QUICK_GELU_SLOPE, None if up_bias is None else up_bias * QUICK_GELU_SLOPE)
+                return ops.linear(ops.silu(steeper), down / QUICK_GELU_SLOPE, down_bias)
+        return None
 
-    return replay(module, rule)
+    return rewrite(module, rule)
 
 
 def align_hidden_widths(module: Module) -> Rewritten:
     """Widen an MLP with zeros where its hidden width is no multiple of 8, which a GPU's fastest products need."""
 
     def padded(weight: Node, axis: int) -> Node:
-        size = weight.extent(axis)
-        zeros = ops.narrow(weight, axis, 0, min(-size % 64, size)) * 0
-        return ops.concat(axis, weight, zeros)
+        shape = [weight.extent(each) for each in range(len(weight.shape))]
+        shape[axis] = -shape[axis] % 64
+        return ops.concat(axis, weight, ops.zeros(tuple(shape), weight.dtype))
 
     def widened(hidden: Node) -> Node | None:
         if hidden.op is ops.linear:
@@ -67,9 +67,9 @@ def align_hidden_widths(module: Module) -> Rewritten:
         return None if None in operands else hidden.op(*operands)
 
     def rule(node: Node, args: Args) -> Node | None:
-        if node.op is not ops.linear or args[0].width % 8 == 0:
-            return None
-        hidden, weight, bias = args
-        return None if (wide := widened(hidden)) is None else ops.linear(wide, padded(weight, 1), bias)
+        match node.op, args:
+            case ops.linear, (hidden, weight, bias) if hidden.width % 8 and (wide := widened(hidden)) is not None:
+                return ops.linear(wide, padded(weight, 1), bias)
+        return None
 
-    return replay(module, rule)
+    return rewrite(module, rule)

@@ -50,9 +50,10 @@ class _Pulser:
             if node.shape[1:] or self._whole_sizes is None:
                 raise GraphError("is not a clip of free length")
             fed = _Progress(self._fed_before.reshape(-1), self._fed_after.reshape(-1))
-            return self._tracked(ops.media(args[0], fed.new, *args[2:]), fed)
+            return self._tracked(ops.media(node.key, fed.new, node.dtype, ()), fed)
         if node.op is ops.trim:
-            return args[0]
+            untrimmed, _ = args
+            return untrimmed
         if node.op is ops.frames:
             return self._frames(*args)
         if ops.local_attention in (node.op, node.op.stands_for):

@@ -5,12 +5,12 @@ from functools import partial
 import torch
 from torch import fx
 
-from mmproj.hir import Module, Phase, Rewritten, replay
+from mmproj.hir import Module, Phase, Rewritten, rewrite
 from mmproj.hir.passes.products import fold_quick_gelu, merge_projections
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.blocks import in_blocks
 from mmproj.runtime.cpu.int8 import quantise_products
-from mmproj.runtime.cpu.kernels import kernel_rule
+from mmproj.runtime.cpu.rules import kernel_rule
 from mmproj.runtime.cpu.trials import TRIALS
 from mmproj.runtime.proofs import proving
 from mmproj.runtime.target import Target
@@ -37,9 +37,9 @@ class Cpu(Target):
     def _choose_kernels(self, module: Module) -> Rewritten:
         # torch's own bfloat16 attention uses AMX where there is any.
         rule = kernel_rule(module, by_head=self.dtype == torch.float32 or not onednn.has_amx())
-        return replay(module, proving(rule, TRIALS, self.device))
+        return rewrite(module, proving(rule, TRIALS, self.device))
 
     def arranged(self, lowered: fx.GraphModule) -> fx.GraphModule:
-        # glibc keeps freed blocks up to the largest that it has seen, to 32 MiB. This one's pages are never touched.
+        # Freeing one large block makes glibc reuse blocks up to that size, and not ask the system for each anew.
         torch.empty(31 << 20, dtype=torch.uint8, device=self.device)
         return lowered if self.compile else in_blocks(lowered)

@@ -12,7 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from mmproj.hir import Fact, Module, Node, Rewritten, Stage, ops, replay
+from mmproj.hir import Fact, Module, Node, Rewritten, Stage, ops, rewrite
 from mmproj.hir.node import Args, evaluate, op
 from mmproj.hir.passes.precision import delicate_part
 from mmproj.runtime.cpu import onednn
@@ -23,7 +23,8 @@ _BLOCK = 32
 NARROWEST = 640
 """In a narrower layer, turning and rounding the activations costs all that the product gains."""
 _EARLY = 0.45
-"""The share of a tower's weights that stays unrounded. It picks a few tokens to hold huge values, by close calls."""
+"""The share of a tower's weights that stays unrounded. In early layers a few tokens grow values hundreds of times
+the usual size, and slight rounding can make other tokens do so instead."""
 _TINY = 1e-30
 _TOLERANCE = 0.03
 """For one layer, whose rounding costs about a hundredth."""
@@ -65,7 +66,7 @@ def _hadamard(size: int) -> Node:
 
 def _late_layers(module: Module) -> list[Node]:
     layers = [node for node in module.find(ops.linear) if node.stage is Stage.RUN]
-    *starts, total = accumulate((layer.args[0].width * layer.width for layer in layers), initial=0)
+    *starts, total = accumulate((layer.operand("x").width * layer.width for layer in layers), initial=0)
     return [layer for layer, start in zip(layers, starts, strict=True) if start > total * _EARLY]
 
 
@@ -88,8 +89,8 @@ def quantise_products(module: Module, device: torch.device) -> Rewritten:
     chosen = set(_late_layers(module)) - delicate_part(module)
 
     def rule(node: Node, args: Args) -> Node | None:
-        if node.op is ops.ACTIVATIONS["gelu_tanh"] and args[0].op is int8_linear:
-            return ops.ACTIVATIONS["gelu"](*args)  # six times as fast in torch, and within 5e-4 of it
+        if node.op is ops.gelu_tanh and any(x.op is int8_linear for x in args):
+            return ops.gelu(*args)  # six times as fast in torch, and within 5e-4 of it
         if node not in chosen:
             return None
         x, weight, bias = args
@@ -99,4 +100,4 @@ def quantise_products(module: Module, device: torch.device) -> Rewritten:
         is_sound = proven(name, device, x.dtype, partial(_trial, x.dtype), _TOLERANCE)
         return _in_8_bits(x, weight, bias) if is_sound else None
 
-    return replay(module, rule)
+    return rewrite(module, rule)

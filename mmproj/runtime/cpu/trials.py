@@ -11,7 +11,7 @@ from mmproj.runtime.proofs import Noise, Trial
 
 
 def _fused_linear(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
-    x, weight, bias, then = noise(5, 48), noise(32, 48) / 7, noise(32), node.args[3]
+    x, weight, bias, then = noise(5, 48), noise(32, 48) / 7, noise(32), node.operand("then")
     bounds = (x.new_tensor(-0.5), x.new_tensor(1)) if then == "clamp" else ()
     plain = ops.linear.run(x, weight, bias)
     result = kernels.fused_linear.run(x, onednn.packed(weight), bias, then, *bounds)
@@ -19,13 +19,13 @@ def _fused_linear(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
 
 
 def _linear_with(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
-    x, weight, bias, how, other = noise(5, 48), noise(32, 48) / 7, noise(32), node.args[3], noise(5, 32)
+    x, weight, bias, how, other = noise(5, 48), noise(32, 48) / 7, noise(32), node.operand("how"), noise(5, 32)
     result = kernels.linear_with.run(x, onednn.packed(weight), bias, how, other)
     return result, OPS[how].run(ops.linear.run(x, weight, bias), other)
 
 
 def _fused_conv(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
-    args, then = (noise(2, 5, 6, 4), noise(8, 3, 3, 4) / 6, noise(8), 1), node.args[4]
+    args, then = (noise(2, 5, 6, 4), noise(8, 3, 3, 4) / 6, noise(8), 1), node.operand("then")
     plain = ops.strided_conv.run(*args)
     return kernels.fused_conv.run(*args, then), OPS[then].run(plain) if then else plain
 
@@ -35,7 +35,7 @@ def _lone_gelu_tanh(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
 
 
 def _whole_rotate(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
-    tables = noise(2, 5, *map(node.args[1].extent, (1, 2)), dtype=torch.float32)
+    tables = noise(2, 5, *map(node.operand("cos").extent, (1, 2)), dtype=torch.float32)
     return _both(node.op, noise(5, 2, node.width), *tables)
 
 

@@ -15,7 +15,7 @@ from mmproj.runtime.cuda import resize
 from mmproj.runtime.cuda.fusion import fused
 from mmproj.runtime.cuda.kernels import choose_kernels
 from mmproj.runtime.cuda.replay import Recorder, Replayer
-from mmproj.runtime.lowering import Slot, lower
+from mmproj.runtime.lowering import Operand, lower
 from mmproj.runtime.proofs import proven
 from mmproj.runtime.target import Resizer, Run, Target
 
@@ -36,16 +36,16 @@ class Cuda(Target):
         first: dict[str, Phase] = {"merge": merge_projections, "align": align_hidden_widths}
         return {**first, **super().phases(), "kernels": partial(choose_kernels, device=self.device)}
 
-    def lower(self, hir: Module) -> tuple[fx.GraphModule, list[Slot]]:
+    def lower(self, hir: Module) -> tuple[fx.GraphModule, list[Operand]]:
         return lower(hir, gathers=True)
 
     def arranged(self, lowered: fx.GraphModule) -> fx.GraphModule:
         return fused(lowered, self.device)
 
-    def runner(self, hir: Module, arranged: fx.GraphModule, slots: list[Slot]) -> Run:
+    def runner(self, hir: Module, arranged: fx.GraphModule, operands: list[Operand]) -> Run:
         """With `compile`, CUDA graphs. A replay freezes whatever the host decided, so no loop over items may steer."""
-        if self.compile and not any(slot.on_host for slot in slots):
-            return Replayer(arranged.forward, [slot.node for slot in slots], Buckets(hir), self.recorder())
+        if self.compile and not any(operand.on_host for operand in operands):
+            return Replayer(arranged.forward, [operand.node for operand in operands], Buckets(hir), self.recorder())
         return arranged.forward
 
     def recorder(self) -> Recorder:

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from mmproj.hir import Module, Node, Op, Rewritten, Stage, ops, replay
+from mmproj.hir import Module, Node, Op, Rewritten, Stage, ops, rewrite
 from mmproj.hir.node import Args, evaluate, kernel_for, op
+from mmproj.hir.rewriting import private_operands
 from mmproj.runtime.cuda.rows import dense_rows
 from mmproj.runtime.proofs import Noise, Trial, proving
 
@@ -15,8 +16,8 @@ KEY_ROWS, WARPS, STAGES = 64, 8, 3
 
 
 @op(
-    lambda *args: ops.attention.fact(*args[:5]),
-    cost=lambda *args: ops.attention.cost(*args[:5]),
+    lambda q, k, v, segments, scale, blocks: ops.attention.fact(q, k, v, segments, scale),
+    cost=lambda q, k, v, segments, scale, blocks: ops.attention.cost(q, k, v, segments, scale),
     kernel=True,
 )
 def packed_attention(q: Tensor, k: Tensor, v: Tensor, segments: Tensor, scale: float, blocks: Tensor) -> Tensor:
@@ -66,7 +67,14 @@ def fused_local_attention(q: Tensor, k: Tensor, v: Tensor, relative: Tensor, pos
 
 def _fused_local_attention_trial(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
     q, k, v = noise(3, 21, node.extent(1), node.width) / node.width**0.25
-    args = q, k, v, noise(*map(node.args[3].extent, range(3))) / 9, torch.arange(21, device=q.device) % 18, 5.0
+    args = (
+        q,
+        k,
+        v,
+        noise(*map(node.operand("relative").extent, range(3))) / 9,
+        torch.arange(21, device=q.device) % 18,
+        5.0,
+    )
     return fused_local_attention.run(*args), ops.local_attention.run(*args)
 
 
@@ -78,7 +86,7 @@ def gelu_linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 def _gelu_linear_trial(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
     args = noise(16, 48), noise(32, 48) / 7, noise(32)
-    return gelu_linear.run(*args), ops.ACTIVATIONS["gelu_tanh"].run(ops.linear.run(*args))
+    return gelu_linear.run(*args), ops.gelu_tanh.run(ops.linear.run(*args))
 
 
 TRIALS: dict[Op, Trial] = {
@@ -92,18 +100,14 @@ def choose_kernels(module: Module, device: torch.device) -> Rewritten:
     def rule(node: Node, args: Args) -> Node | None:
         if node.stage is not Stage.RUN:
             return None
-        if node.op is ops.attention:
-            *_, segments, scale = args
-            return packed_attention(*args, query_blocks(segments)) if scale > 0 else None
-        if node.op is ops.local_attention:
-            return fused_local_attention(*args)
-        if node.op is ops.ACTIVATIONS["gelu_tanh"] and args[0].op is ops.linear and module.uses[node.args[0]] == 1:
-            x, weight, bias = args[0].args
-            return (
-                gelu_linear(x, weight, bias)
-                if bias is not None and len(x.shape) == 2 and x.dtype.itemsize == 2
-                else None
-            )
+        match node.op, args:
+            case ops.attention, (q, k, v, segments, scale) if scale > 0:
+                return packed_attention(q, k, v, segments, scale, query_blocks(segments))
+            case ops.local_attention, _:
+                return fused_local_attention(*args)
+            case ops.gelu_tanh, (Node(ops.linear, (x, weight, Node() as bias)) as sums,):
+                if sums in private_operands(module, node, args) and len(x.shape) == 2 and x.dtype.itemsize == 2:
+                    return gelu_linear(x, weight, bias)
         return None
 
-    return replay(module, proving(rule, TRIALS, device))
+    return rewrite(module, proving(rule, TRIALS, device))

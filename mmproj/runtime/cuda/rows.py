@@ -103,7 +103,7 @@ class Stretch:
         names = {node: f"v{number}" for number, node in enumerate([*self.inputs, *self.steps])}
         body = [f"{names[node]} = {self._load(node, number)}.to(tl.float32)" for number, node in enumerate(self.inputs)]
         for step in self.steps:
-            body.append(f"{names[step]} = {names[step.args[0]] if step.op in _UNCHANGED else _call(step, names)}")
+            body.append(f"{names[step]} = {names[step.operand('x')] if step.op in _UNCHANGED else _call(step, names)}")
         place, inside = f"line.to(tl.int64) * {width} + column", f"(line < lines) & (column < {width})"
         body += [f"tl.store(y{number} + {place}, {names[node]}, {inside})" for number, node in enumerate(self.outputs)]
         parameters = [f"x{number}" for number in range(len(self.inputs))]
@@ -146,7 +146,7 @@ class Stretch:
 def _call(step: Node, names: dict[Node, str]) -> str:
     args = [names[arg] if isinstance(arg, Node) else repr(None if arg is None else float(arg)) for arg in step.args]
     if step.op is ops.rotate:
-        args.append(str(step.args[1].width))
+        args.append(str(step.operand("cos").width))
     if step.op in WHOLE_LINE:
         args += ["column", str(step.width)]
     return f"{step.op.name}({', '.join(args)})"
