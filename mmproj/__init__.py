@@ -1,6 +1,6 @@
 """The front end of a multimodal LM, without the LM: images, audio and video become its embeddings."""
 
-from mmproj.builders import build_audio_projection_graph, build_vision_projection_graph
+from mmproj.builders import build_audio_projection_graph, build_join_graph, build_vision_projection_graph
 from mmproj.checkpoint import Checkpoint, open_checkpoint
 from mmproj.encoding.cache import Cache
 from mmproj.encoding.counting import count_tokens
@@ -22,10 +22,10 @@ from mmproj.media import Video, load_audio, load_image, load_video
 from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower, restore_tower
 from mmproj.runtime import Plan, bind, compare, profile, transform
 from mmproj.spec.config import Config
-from mmproj.spec.embedding import Embedding
+from mmproj.spec.embedding import Embedding, Piece
 from mmproj.store import Store, open_store
 from mmproj.tools.bundles import extract, load_graph, save_graph
-from mmproj.tools.inspection import graph_inputs, summary
+from mmproj.tools.inspection import graph_inputs, join_sizes, summary
 
 __all__ = [
     "AudioStream",
@@ -42,6 +42,7 @@ __all__ = [
     "MediaError",
     "MmprojError",
     "NonFiniteError",
+    "Piece",
     "Plan",
     "ProjectionGraph",
     "Prompt",
@@ -52,6 +53,7 @@ __all__ = [
     "Video",
     "bind",
     "build_audio_projection_graph",
+    "build_join_graph",
     "build_vision_projection_graph",
     "compare",
     "count_tokens",
@@ -60,6 +62,7 @@ __all__ = [
     "estimate",
     "extract",
     "graph_inputs",
+    "join_sizes",
     "load",
     "load_audio",
     "load_config",

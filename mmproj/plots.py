@@ -60,28 +60,24 @@ def _draw(front: FrontEnd, modality: Modality, source: Any, embedding: Embedding
 
 
 def _over_pieces(front: FrontEnd, source: Any, embedding: Embedding, colours: Any) -> Figure:
-    if embedding.grid is None:
-        raise MediaError("this model's tokens have no places in the picture")
-    count, rows, columns = embedding.grid
-    pieces, across = front.pipeline(embedding.modality).decode(source).pieces, embedding.tiles[1] or min(count, 4)
-    down, size = -(-count // across), 7 / max(across, 1.4)
-    figure, places = pyplot.subplots(
-        down, across, figsize=(size * across, size * down * rows / columns + 0.4), squeeze=False, layout="constrained"
-    )
+    pipeline, pieces = front.pipeline(embedding.modality), embedding.pieces
+    if not pieces or (colours is not None and pipeline.recipe.join is not None):
+        raise MediaError("this model's tokens have no places in the picture; load it with features=True")
+    cut, across = pipeline.decode(source).cut, embedding.tiles[1] or min(len(pieces), 4)
+    down, size = -(-len(pieces) // across), 7 / max(across, 1.4)
+    inches = size * across, size * down * pieces[0].rows / pieces[0].columns + 0.4
+    figure, places = pyplot.subplots(down, across, figsize=inches, squeeze=False, layout="constrained")
     for place in places.flat:
         place.set_axis_off()
-    box = 0, columns, rows, 0
-    for number, (place, pixels, (height, width)) in enumerate(
-        zip(places.flat, pieces.read(), pieces.sizes, strict=False)
-    ):
-        place.imshow(pixels.cpu().numpy().reshape(-1, height, width, 3)[0], extent=box)
+    for place, (_, rows, columns), pixels, sides in zip(places.flat, pieces, cut.read(), cut.sizes, strict=False):
+        box = 0, columns, rows, 0
+        place.imshow(pixels.cpu().numpy().reshape(-1, *sides, 3)[0], extent=box)
         if colours is None:
             place.hlines(range(1, rows), 0, columns, "white", linewidth=0.6)
             place.vlines(range(1, columns), 0, rows, "white", linewidth=0.6)
         else:
-            place.imshow(
-                colours.reshape(count, rows, columns, 3)[number], extent=box, alpha=0.65, interpolation="nearest"
-            )
+            own, colours = np.split(colours, [rows * columns])
+            place.imshow(own.reshape(rows, columns, 3), extent=box, alpha=0.65, interpolation="nearest")
     return figure
 
 

@@ -15,7 +15,7 @@ def sources(modality, scale=1):
 
 
 def graph_inputs(front, modality, scale=1):
-    items = [front.pipeline(modality).decode(source).pieces for source in sources(modality, scale)]
+    items = [front.pipeline(modality).decode(source).cut for source in sources(modality, scale)]
     return torch.cat([piece for item in items for piece in item.read()]), [
         size for item in items for size in item.sizes
     ]

@@ -49,7 +49,7 @@ print([run(clip, [100]).tolist(), loaded.tensor.tolist()])
 @pytest.mark.parametrize(
     ("change", "signed", "message"),
     [
-        (lambda saved: saved.update(version=2), False, "format version 2; upgrade mmproj"),
+        (lambda saved: saved.update(version=3), False, "format version 3; upgrade mmproj"),
         (lambda saved: saved.pop("format"), False, "not a saved graph"),
         (lambda saved: saved["nodes"][1][1].append(1), False, "does not match its checksum"),
         (
@@ -65,7 +65,7 @@ def test_a_damaged_or_unknown_graph_is_refused(front, tmp_path, change, signed, 
     saved = json.loads(json.dumps(serial.to_json(mmproj.build_audio_projection_graph(front("whisper").config).hir)))
     change(saved)
     if signed:
-        saved["sha256"] = serial._digest({key: saved[key] for key in ("nodes", "outputs", "spellings")})
+        saved["sha256"] = serial._digest({key: saved[key] for key in ("nodes", "outputs", "spellings", "roles")})
     (path := tmp_path / "graph.json").write_text(json.dumps(saved))
     with pytest.raises(mmproj.GraphError, match=f"graph.json cannot be loaded: .*{message}"):
         mmproj.load_graph(path)

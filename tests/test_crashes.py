@@ -57,8 +57,8 @@ def exit_code(function, *args):
 @pytest.mark.parametrize("seed", range(3))
 def test_nothing_committed_is_lost_or_doubled(tiny, front, tmp_path, how, seed):
     pictures, out, moments, held = write_pictures(tmp_path / "in", 120), tmp_path / "out", random.Random(seed), []
-    for most in (80, *[2500] * 5):
-        code = exit_code(doomed, tiny(SMALL), tmp_path / "in", out, moments.randrange(most), how)
+    for lines in (range(80), *[range(2500)] * 4, range(2500, 3500)):
+        code = exit_code(doomed, tiny(SMALL), tmp_path / "in", out, moments.choice(lines), how)
         assert code == (-9 if how == signal.SIGKILL else 130)
         if (out / "store.json").exists():
             before, held = held, assert_holds(out, front(SMALL), pictures, all_of_them=False)

@@ -71,7 +71,7 @@ def test_a_quantised_lm_does_not_matter(edited, front):
         ("idefics3", "config.json", "vision_config.patch_size", 0),
         ("idefics3", "processor_config.json", "image_processor.resample", 0),
         ("idefics3", "processor_config.json", "image_processor.do_resize", False),
-        ("llava-odd", "config.json", "vision_feature_layer", [-1, -2]),
+        ("llava-odd", "config.json", "vision_feature_layer", [-1, -9]),
         ("llava-odd", "config.json", "vision_feature_select_strategy", "full"),
         ("llava-odd", "config.json", "vision_config.model_type", "pixtral"),
         ("llava-odd", "processor_config.json", "image_processor.do_pad", True),

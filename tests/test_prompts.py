@@ -171,7 +171,7 @@ def test_an_embedding_of_other_weights_is_refused(tiny, front, tmp_path):
         front("idefics3").encode_image(PNG),
         mmproj.load(tiny("llava-odd"), features=True).encode_image(PNG),
     ):
-        with pytest.raises(PromptError, match="part 0 was made by another model or other weights"):
+        with pytest.raises(PromptError, match="part 0 was made by another model: other weights"):
             front("llava-odd").prepare(user(other))
 
 

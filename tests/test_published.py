@@ -8,7 +8,7 @@ import transformers
 
 import mmproj
 from mmproj import builders
-from mmproj.builders.table import FAMILIES
+from mmproj.builders.table import MODEL_TYPES
 from mmproj.runtime.cpu import kernels
 from tests.manifests import MANIFESTS, shapes, write_configs
 from tests.tiny import TINY
@@ -28,7 +28,7 @@ def test_a_graph_asks_for_exactly_the_published_tensors(tmp_path, name):
         assert builders.encoder_for(config, modality).geometry(config)
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
 def test_omitted_keys_take_the_familys_own_defaults(tmp_path, model_type):
     """A config that says nothing gives the very same graph as one with transformers' defaults written out."""
     kind = transformers.CONFIG_MAPPING[model_type]
@@ -42,7 +42,7 @@ def test_omitted_keys_take_the_familys_own_defaults(tmp_path, model_type):
 
 
 def test_every_family_is_tested_against_transformers():
-    assert {getattr(transformers, tiny.model).config_class.model_type for tiny in TINY.values()} == set(FAMILIES)
+    assert {getattr(transformers, tiny.model).config_class.model_type for tiny in TINY.values()} == set(MODEL_TYPES)
 
 
 def published(name, folder, **options):

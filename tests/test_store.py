@@ -172,7 +172,7 @@ def test_a_result_that_is_not_finite_fails_alone_with_its_twins(front, out, monk
 
     def poisoned(items, budget):
         return (
-            e.map(lambda t: t / 0) if not i.pieces.read()[0].any() else e
+            e.map(lambda t: t / 0) if not i.cut.read()[0].any() else e
             for i, e in zip(items, run(items, budget), strict=True)
         )
 
@@ -204,7 +204,7 @@ def test_running_out_of_memory_shrinks_the_batch(front, out, monkeypatch, name, 
 @pytest.mark.parametrize(
     ("name", "options", "difference"),
     [
-        ("qwen2_5_vl", {}, "made with the weights of .*qwen2_vl"),
+        ("qwen2_5_vl", {}, "made with the weights and settings of .*qwen2_vl"),
         ("qwen2_vl", {"max_pixels": 5000}, "image.max_pixels is 150000 there and 5000 here"),
         ("qwen2_vl", {"dtype": "bfloat16"}, "dtype is 'float32' there and 'bfloat16' here"),
         ("qwen2_vl", {"storage": "int8"}, "storage is 'exact' there and 'int8' here"),

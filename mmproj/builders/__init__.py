@@ -1,15 +1,25 @@
 """From a config to a ProjectionGraph, and to the geometry of its inputs."""
 
-from mmproj.builders.graphs import build_audio_projection_graph, build_graph, build_vision_projection_graph
-from mmproj.builders.table import dialect_of, encoder_for, modalities, options_of, with_options
+from mmproj.builders.graphs import (
+    Built,
+    build,
+    build_audio_projection_graph,
+    build_graph,
+    build_join_graph,
+    build_vision_projection_graph,
+)
+from mmproj.builders.table import (
+    among_several,
+    dialect_of,
+    encoder_for,
+    family_of,
+    modalities,
+    options_of,
+    with_options,
+)
 
 __all__ = [
-    "build_audio_projection_graph",
-    "build_graph",
-    "build_vision_projection_graph",
-    "dialect_of",
-    "encoder_for",
-    "modalities",
-    "options_of",
+    "Built", "among_several", "build", "build_audio_projection_graph", "build_graph", "build_join_graph",
+    "build_vision_projection_graph", "dialect_of", "encoder_for", "family_of", "modalities", "options_of",
     "with_options",
-]
+]  # fmt: skip

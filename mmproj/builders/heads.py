@@ -1,12 +1,11 @@
 """Ready projectors. A head is any function from features and a place for its weights to embeddings."""
 
 from collections.abc import Callable
-from dataclasses import replace
 
 from mmproj.builders import layers
 from mmproj.builders.builder import Weights
-from mmproj.builders.graphs import build_graph
-from mmproj.hir import Node, ProjectionGraph, ops
+from mmproj.builders.graphs import build_graph, with_head
+from mmproj.hir import Node, ProjectionGraph, Role, ops
 from mmproj.spec.config import Config, Modality
 
 Head = Callable[[Node, Weights], Node]
@@ -17,8 +16,8 @@ PREFIX = "projector"
 def attach(config: Config, modality: Modality, head: Head) -> ProjectionGraph:
     """A model's graph up to its features, and then the head, whose weights' names start with "projector."."""
     hir = build_graph(config, modality).hir
-    kept = {name: hir.outputs[name] for name in ("features", "peak") if name in hir.outputs}
-    return ProjectionGraph.of(replace(hir, outputs={"embeddings": head(kept["features"], Weights(PREFIX)), **kept}))
+    (features,) = hir.named(Role.FEATURES)
+    return ProjectionGraph.of(with_head(hir, head(hir.outputs[features], Weights(PREFIX))))
 
 
 def stacked(x: Node, count: int) -> Node:

@@ -1,54 +1,35 @@
 """The table of families, and what a config means in its terms."""
 
+import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, get_args
 
-from mmproj.builders.families import (
-    gemma3,
-    gemma4,
-    gemma4_unified,
-    idefics3,
-    llava,
-    qwen2_audio,
-    qwen2_vl,
-    qwen3_asr,
-    qwen3_vl,
-    raw,
-    voxtral,
-    whisper,
-)
+from mmproj.builders import families
+from mmproj.builders.families import raw
 from mmproj.builders.family import Encoder, Family
 from mmproj.errors import ConfigError
 from mmproj.spec.config import Config, Modality
 from mmproj.spec.dialect import Dialect, Speller
 
-FAMILIES: dict[str, Family] = {
-    "gemma3": gemma3.FAMILY,
-    "gemma4": gemma4.FAMILY,
-    "gemma4_unified": gemma4_unified.FAMILY,
-    "idefics3": idefics3.IDEFICS3,
-    "llava": llava.FAMILY,
-    "qwen2_5_vl": qwen2_vl.QWEN2_5,
-    "qwen2_audio": qwen2_audio.FAMILY,
-    "qwen2_vl": qwen2_vl.QWEN2,
-    "qwen3_5": qwen3_vl.QWEN3_5,
-    "qwen3_5_moe": qwen3_vl.QWEN3_5,
-    "qwen3_asr": qwen3_asr.FAMILY,
-    "qwen3_vl": qwen3_vl.QWEN3,
-    "qwen3_vl_moe": qwen3_vl.QWEN3,
-    "smolvlm": idefics3.SMOLVLM,
-    "voxtral": voxtral.FAMILY,
-    "whisper": whisper.FAMILY,
-}
+FAMILIES: list[Family] = [
+    value
+    for file in pkgutil.iter_modules(families.__path__)
+    for value in vars(import_module(f"{families.__name__}.{file.name}")).values()
+    if isinstance(value, Family)
+]
+MODEL_TYPES = sorted({name for family in FAMILIES for name in family.model_types} - {raw.MODEL_TYPE})
 
 
 def family_of(config: Config) -> Family:
-    if config.model_type == raw.MODEL_TYPE:
-        return raw.FAMILY
-    if config.model_type not in FAMILIES:
-        raise ConfigError(f"model_type {config.model_type!r} is not supported; choose from {', '.join(FAMILIES)}")
-    return FAMILIES[config.model_type]
+    """A family that names its configs goes before one that takes all of a model type."""
+    found = [
+        each for each in FAMILIES if config.model_type in each.model_types and (not each.when or each.when(config))
+    ]
+    if not found:
+        raise ConfigError(f"model_type {config.model_type!r} is not supported; choose from {', '.join(MODEL_TYPES)}")
+    return min(found, key=lambda family: family.when is None)
 
 
 def _encoders(config: Config) -> dict[Modality, Encoder[Any]]:
@@ -95,3 +76,10 @@ def with_options(config: Config, options: Mapping[str, Any]) -> Config:
         if changes := {known[name][1]: value for name, value in options.items() if known[name][0] == modality}:
             config = replace(config, **{modality: getattr(config, modality).updated(changes)})
     return config
+
+
+def among_several(config: Config, modality: Modality) -> Config:
+    """The config for an item that shares its prompt with others of its modality. For most families, the same one."""
+    settings, options = getattr(config, modality), encoder_for(config, modality).among_several
+    changes = {key: value for key, value in options.items() if key not in settings.options}
+    return replace(config, **{modality: settings.updated(changes)}) if changes else config

@@ -1,11 +1,9 @@
 """How many tokens an item will give, from a config alone. The geometry is the one that encoding uses."""
 
-from collections import Counter
 from functools import lru_cache
 from typing import Any
 
-from mmproj import builders
-from mmproj.hir import Module
+from mmproj.encoding.recipe import Recipe
 from mmproj.media import AudioSource, ImageSource, VideoSource, pieces
 from mmproj.media.source import blaming, name_of
 from mmproj.spec.config import Config, Modality
@@ -21,25 +19,35 @@ def count_tokens(
     seconds: float | None = None,
     features: bool = False,
 ) -> int:
-    """The tokens of one item: a source, a picture of `size` (height, width), or a clip of `seconds`."""
+    """How many tokens encoding one item gives, exactly. It reads no weights, and of a file mostly the header.
+
+    Args:
+        config: From `load_config`, with the options that `load` will be given.
+        image: A source, as for `encode_image`. Give just one of this and the next four.
+        audio: A source, as for `encode_audio`.
+        video: A source, as for `encode_video`.
+        size: The height and width of a picture.
+        seconds: The length of a clip.
+        features: Count the tower's own rows.
+
+    Raises:
+        MediaError: If the item cannot be read, or the model cannot take it.
+        ConfigError: If the model lacks that modality.
+
+    Example:
+        mmproj.count_tokens(mmproj.load_config("openai/whisper-tiny"), seconds=95)
+    """
     given = {"image": image, "audio": audio, "video": video, "size": size, "seconds": seconds}
     if len(named := [(kind, value) for kind, value in given.items() if value is not None]) != 1:
         raise TypeError(f"count_tokens takes exactly one of {', '.join(given)}")
     ((kind, value),) = named
     modality, outline_of = _KINDS[kind]
-    hir, geometry = _layout(config, modality, features)
+    recipe = _recipe(config, modality, features)
     with blaming(f"{kind}={value!r}" if kind in ("size", "seconds") else name_of(value)):
-        sizes = Counter(outline_of(value, geometry).sizes)
-        pieces.check_tokens(modality, tokens := sum(hir.tokens([size]) * sizes[size] for size in sizes), features)
-    return tokens
+        return recipe.tokens(outline_of(value, recipe.geometry))
 
 
-@lru_cache(maxsize=16)
-def _layout(config: Config, modality: Modality, features: bool) -> tuple[Module, Any]:
-    hir = builders.build_graph(config, modality).hir.select(["features" if features else "embeddings"])
-    return hir, builders.encoder_for(config, modality).geometry(config)
-
-
+_recipe = lru_cache(maxsize=16)(Recipe)
 _KINDS: dict[str, tuple[Modality, Any]] = {
     "image": ("image", pieces.image_outline),
     "size": ("image", pieces.picture_outline),

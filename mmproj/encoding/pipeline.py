@@ -1,55 +1,45 @@
 """One modality's way from sources to embeddings: cut into pieces, run in packed batches, and joined again."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from mmproj.errors import MediaError, NonFiniteError
-from mmproj.hir import Module, Size, ops
-from mmproj.hir.passes.inputs import supply
-from mmproj.media.pieces import CUTTERS, OUTLINERS, Pieces, check_tokens
+from mmproj.encoding.recipe import Recipe
+from mmproj.errors import NonFiniteError
+from mmproj.hir import Size
+from mmproj.media.pieces import CUTTERS, OUTLINERS, CutItem
 from mmproj.runtime import Plan, batches
-from mmproj.spec.config import Modality
 from mmproj.spec.embedding import Embedding
-
-
-def modules_for(hir: Module, features: bool) -> list[Module]:
-    """What a pipeline binds: the main module, and the first pass of a model that needs a whole clip's peak."""
-    wanted = ["features"] if features else [name for name in hir.outputs if name not in ("features", "peak")]
-    if "peak" not in hir.outputs:
-        return [hir.select(wanted)]
-    return [supply(hir, "peak").hir.select(wanted), hir.select(["peak"])]
 
 
 class Item(NamedTuple):
     """A decoded item."""
 
-    pieces: Pieces
-    tokens: int
+    cut: CutItem
+    outline: Embedding
+    rows: int
+    """The tokens of its pieces, before any join."""
     share: float
     """How much of a batch it takes."""
 
 
 @dataclass
 class _Result:
-    """An item's outputs, as far as they are filled."""
+    """The tokens of an item's pieces, as far as they are filled in."""
 
-    pieces: Pieces
-    tokens: int
+    item: Item
     filled: int = 0
-    outputs: list[Tensor] = field(default_factory=list)
+    levels: list[Tensor] = field(default_factory=list)
 
-    def fill(self, parts: Iterable[Tensor]) -> None:
-        parts = list(parts)
-        self.outputs = self.outputs or [_room_for(self.tokens, part) for part in parts]
-        for output, part in zip(self.outputs, parts, strict=True):
-            output[self.filled : self.filled + len(part)] = part
+    def fill(self, parts: list[Tensor]) -> None:
+        self.levels = self.levels or [_room_for(self.item.rows, part) for part in parts]
+        for level, part in zip(self.levels, parts, strict=True):
+            level[self.filled : self.filled + len(part)] = part
         self.filled += len(parts[0])
 
 
@@ -60,7 +50,9 @@ def _room_for(tokens: int, part: Tensor) -> Tensor:
     return torch.from_numpy(np.empty((tokens, part.shape[1] * part.itemsize), np.uint8)).view(part.dtype)
 
 
-class _Piece(NamedTuple):
+class _Input(NamedTuple):
+    """One piece on its way into a batch."""
+
     result: _Result
     size: Size
     media: Tensor
@@ -68,49 +60,45 @@ class _Piece(NamedTuple):
 
 
 class Pipeline:
+    """A recipe whose modules are bound, in their order. Its embeddings carry the fingerprint and the settings."""
+
     def __init__(
-        self, modality: Modality, geometry: Any, fingerprint: str, plan: Plan, first_pass: Plan | None = None
+        self, recipe: Recipe, plans: Iterable[Plan], fingerprint: str = "", settings: Mapping[str, Any] = {}
     ) -> None:
-        self._fingerprint, self._cut = fingerprint, CUTTERS[modality]
-        if modality != "audio":
-            self._cut = partial(self._cut, admit=self._tokens, resizer=plan.target.resizer)
-        self._places_tokens = not (plan.hir.find(ops.query_attention) or plan.hir.find(ops.frames))
-        self.modality, self.geometry, self.plan, self._first_pass = modality, geometry, plan, first_pass
+        self.recipe, self.geometry, self.fingerprint, self.settings = recipe, recipe.geometry, fingerprint, settings
+        self.plans = list(plans)
+        self.plan = self.plans[0]
+        self._first_pass = None if recipe.peak is None else self.plans[1]
+        self._join = None if recipe.join is None else self.plans[-1]
 
     def decode(self, source: object) -> Item:
         """The host's share of the work, and every check on the input."""
-        pieces = self._cut(source, self.geometry)
-        footprint = sum(self.plan.measure(size).footprint for size in pieces.sizes)
-        return Item(pieces, self._tokens(pieces), footprint / self.plan.target.capacity)
+        modality, target = self.recipe.modality, self.plan.target
+        pictures = {} if modality == "audio" else {"admit": self.recipe.tokens, "resizer": target.resizer}
+        cut = CUTTERS[modality](source, self.geometry, **pictures)
+        footprint = sum(self.plan.measure(size).footprint for size in cut.sizes)
+        return Item(cut, self.recipe.outline(cut), self.recipe.rows(cut), footprint / target.capacity)
 
     def outline(self, source: object) -> Embedding:
-        """From the header: all of the embedding but its values, for which it has a tensor on the meta device."""
-        pieces = OUTLINERS[self.modality](source, self.geometry)
-        shape = self._tokens(pieces), self.plan.hir.output.width
-        return self._embedding(_Result(pieces, shape[0], outputs=[torch.empty(shape, device="meta")]))
-
-    def _tokens(self, pieces: Pieces) -> int:
-        if not (tokens := sum(self.plan.measure(size).tokens for size in pieces.sizes)):
-            raise MediaError(f"too short for this model: {pieces.duration * 1000:.0f} ms give no token")
-        check_tokens(self.modality, tokens, "features" in self.plan.hir.outputs)
-        return tokens
+        """From the header: all of the embedding but its values."""
+        return self.recipe.outline(OUTLINERS[self.recipe.modality](source, self.geometry))
 
     def run(self, items: Iterable[Item], most_tokens: float = math.inf) -> Iterator[Embedding]:
         """The items' embeddings, in order. Nothing here waits for the device."""
-        pieces = (piece for item in items for piece in self._pieces_of(_Result(item.pieces, item.tokens)))
+        pieces = (piece for item in items for piece in self._pieces_of(_Result(item)))
         for batch in self._batches(self.plan, pieces, most_tokens):
             outputs = self._run(self.plan, batch)
             counts = [self.plan.measure(piece.size).tokens for piece in batch]
             for piece, *parts in zip(batch, *(output.split(counts) for output in outputs), strict=True):
                 piece.result.fill(parts)
-                if piece.result.filled == piece.result.tokens:
-                    yield self._embedding(piece.result)
+                if piece.result.filled == piece.result.item.rows:
+                    yield self._embedding(piece.result.item, piece.result.levels)
 
-    def _pieces_of(self, item: _Result) -> Iterator[_Piece]:
-        def read(peak: Tensor | None = None) -> Iterator[_Piece]:
-            pairs = zip(item.pieces.sizes, item.pieces.read(), strict=True)
+    def _pieces_of(self, result: _Result) -> Iterator[_Input]:
+        def read(peak: Tensor | None = None) -> Iterator[_Input]:
+            pairs = zip(result.item.cut.sizes, result.item.cut.read(), strict=True)
             # The last few samples of a long clip may be too few for a token.
-            return (_Piece(item, size, media, peak) for size, media in pairs if self.plan.measure(size).tokens)
+            return (_Input(result, size, media, peak) for size, media in pairs if self.plan.measure(size).tokens)
 
         if self._first_pass is None:
             return read()
@@ -118,38 +106,25 @@ class Pipeline:
         return read(torch.cat(peaks).amax())
 
     @staticmethod
-    def _batches(plan: Plan, pieces: Iterable[_Piece], most_tokens: float = math.inf) -> Iterator[list[_Piece]]:
-        def share(piece: _Piece) -> float:
+    def _batches(plan: Plan, pieces: Iterable[_Input], most_tokens: float = math.inf) -> Iterator[list[_Input]]:
+        def share(piece: _Input) -> float:
             measure = plan.measure(piece.size)
             return max(measure.footprint / plan.target.capacity, measure.tokens / most_tokens)
 
         return batches(pieces, share, 1)
 
-    @staticmethod
-    def _run(plan: Plan, batch: list[_Piece]) -> list[Tensor]:
+    def _run(self, plan: Plan, batch: list[_Input]) -> list[Tensor]:
         parts = [plan.target.upload(piece.media) for piece in batch]  # a device joins them sooner than the host
         media = parts[0] if len(parts) == 1 else torch.cat(parts)
         peaks = [piece.peak for piece in batch if piece.peak is not None]
-        supplied = {"peak": torch.stack(peaks)} if peaks else {}
+        supplied = {self._first_pass.hir.main: torch.stack(peaks)} if self._first_pass and peaks else {}
         return list(plan.outputs(media, [piece.size for piece in batch], **supplied).values())
 
-    def _embedding(self, item: _Result) -> Embedding:
-        pieces, (tensor, *deepstack), grid = item.pieces, item.outputs, None
-        if self.modality != "audio":
-            count, (height, width) = len(pieces.sizes), pieces.sizes[0]
-            cell = max(math.isqrt(height * width * count // item.tokens), 1)
-            grid = count, height // cell, width // cell
-            grid = grid if math.prod(grid) == item.tokens and self._places_tokens else None
-        return Embedding(
-            tensor,
-            self.modality,
-            grid,
-            pieces.tiles,
-            pieces.times,
-            pieces.duration,
-            tuple(deepstack),
-            self._fingerprint,
-        )
+    def _embedding(self, item: Item, levels: list[Tensor]) -> Embedding:
+        if self._join is not None:
+            levels = [self._join(level.float(), [self.recipe.join_size(item.cut)]) for level in levels]
+        maker: Any = {"fingerprint": self.fingerprint, "settings": dict(self.settings)}
+        return replace(item.outline, tensor=levels[0], deepstack=tuple(levels[1:]), **maker)
 
 
 def check_finite(levels: Iterable[Tensor], name: str) -> None:

@@ -74,7 +74,7 @@ class AudioStream:
             if not self._plan.measure(size).tokens:
                 break
             carried = self._plan.outputs(torch.from_numpy(step), [size], **carried)
-            tokens.append(carried.pop("embeddings"))
+            tokens.append(carried.pop(self._plan.hir.main))
             check_finite(tokens[-1:], "the stream")
             pending, fed = pending[len(step) :], size[1]
             if size[2]:

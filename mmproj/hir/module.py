@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,13 +24,33 @@ Size = tuple[int, ...]
 SizesLike = Sequence[Any] | np.ndarray | torch.Tensor
 
 
+Spelling = Mapping[str, str]
+"""Another way to name the weights: parts of a name, each with what stands in its place. "^" is a name's start."""
+
+
+class Role(enum.StrEnum):
+    """What a further output is to a front end. One without a role is the caller's own affair."""
+
+    LEVEL = "level"
+    """Rows beside the main ones, which the LM adds after one of its first layers."""
+    FEATURES = "features"
+    """The tower's rows, from before the projector."""
+    PEAK = "peak"
+    """A number for each piece, in whose place the largest of a whole item's is used."""
+    GRID = "grid"
+    """For each piece, the rows and columns in which the main output's tokens lie."""
+    FEATURE_GRID = "feature grid"
+    """The same for the features."""
+
+
 @dataclass(frozen=True, repr=False)
 class Module:
-    """A self-contained computation. Its first output is the main one."""
+    """A self-contained computation. Its first output is the main one. `print` lists its nodes."""
 
     outputs: Mapping[str, Node]
-    spellings: tuple[tuple[str, str], ...] = ()
-    """Pairs of a prefix of the weights' names, and another way in which checkpoints spell it."""
+    spellings: tuple[Spelling, ...] = ()
+    roles: Mapping[str, Role] = field(default_factory=dict)
+    """By the outputs' names."""
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -40,8 +61,14 @@ class Module:
         return Counter([*(used for node in self.nodes for used in node.inputs), *self.outputs.values()])
 
     @property
+    def main(self) -> str:
+        """The name of the main output."""
+        return next(iter(self.outputs))
+
+    @property
     def output(self) -> Node:
-        return next(iter(self.outputs.values()))
+        """The main output."""
+        return self.outputs[self.main]
 
     @cached_property
     def media(self) -> Node:
@@ -69,12 +96,16 @@ class Module:
         names = list(names)
         if not names or set(names) - set(self.outputs):
             raise GraphError(f"cannot select the outputs {names}; the graph has {list(self.outputs)}")
-        return replace(self, outputs={name: self.outputs[name] for name in names})
+        roles = {name: role for name, role in self.roles.items() if name in names}
+        return replace(self, outputs={name: self.outputs[name] for name in names}, roles=roles)
+
+    def named(self, *roles: Role) -> list[str]:
+        """The names of the outputs that have one of these roles."""
+        return [name for name in self.outputs if self.roles.get(name) in roles]
 
     def names_for(self, weight: str) -> list[str]:
         """The names that a checkpoint may have for a weight, the published one first."""
-        others = (other + weight.removeprefix(prefix) for prefix, other in self.spellings if weight.startswith(prefix))
-        return [weight, *others]
+        return list(dict.fromkeys([weight, *(_respelt(weight, spelling) for spelling in self.spellings)]))
 
     def read_sizes(self, sizes: SizesLike | None) -> tuple[Size, ...]:
         """A caller's sizes as rows. Clips may be given by their lengths alone: they then have no context."""
@@ -121,7 +152,7 @@ class Module:
         return count
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Module, (dict(self.outputs), self.spellings)
+        return Module, (dict(self.outputs), self.spellings, dict(self.roles))
 
     def __repr__(self) -> str:
         return f"<Module of {len(self.nodes)} nodes: {dict(self.outputs)}>"
@@ -131,6 +162,13 @@ class Module:
 
     def __str__(self) -> str:
         return listing(self.nodes, self.outputs)
+
+
+def _respelt(name: str, spelling: Spelling) -> str:
+    name = f"^{name}"
+    for part, other in spelling.items():
+        name = name.replace(part, other, 1)
+    return name.removeprefix("^")
 
 
 class ProjectionGraph(NamedTuple):

@@ -10,12 +10,13 @@ import numpy as np
 import torch
 
 from mmproj.errors import GraphError, MmprojError
-from mmproj.hir.module import Module
+from mmproj.hir.module import Module, Role
 from mmproj.hir.node import Node, op_named
 from mmproj.hir.ops import Constant
 
-FORMAT, VERSION = "mmproj-graph", 1
+FORMAT, VERSION = "mmproj-graph", 2
 
+_BODY = ("nodes", "outputs", "spellings", "roles")
 _DTYPES = {
     name: getattr(torch, name) for name in ("bool", "uint8", "int8", "int32", "int64", "float16", "bfloat16", "float32")
 }
@@ -41,6 +42,7 @@ def to_json(module: Module) -> dict[str, Any]:
         ],
         "outputs": [[name, numbers[node]] for name, node in module.outputs.items()],
         "spellings": module.spellings,
+        "roles": module.roles,
     }
     return {"format": FORMAT, "version": VERSION, "sha256": _digest(body), **body}
 
@@ -48,9 +50,9 @@ def to_json(module: Module) -> dict[str, Any]:
 def from_json(saved: Any) -> Module:
     if not isinstance(saved, Mapping) or saved.get("format") != FORMAT:
         raise GraphError("it is not a saved graph")
-    if saved.get("version") != VERSION:
+    if saved.get("version") not in (1, VERSION):
         raise GraphError(f"it is a graph of format version {saved.get('version')}; upgrade mmproj to open it")
-    if saved.get("sha256") != _digest({key: saved.get(key) for key in ("nodes", "outputs", "spellings")}):
+    if saved.get("sha256") != _digest({key: saved[key] for key in _BODY if key in saved}):
         raise GraphError("it is damaged: its content does not match its checksum")
     nodes: list[Node] = []
 
@@ -63,13 +65,23 @@ def from_json(saved: Any) -> Module:
         return nodes[arg["node"]] if "node" in arg else _DTYPES[arg["dtype"]]
 
     try:
+        saved = _from_version_1(saved) if saved["version"] == 1 else saved
         for name, args, controls in saved["nodes"]:
             nodes.append(Node.of(op_named(name), tuple(map(read, args)), tuple(nodes[guard] for guard in controls)))
-        return Module({name: nodes[at] for name, at in saved["outputs"]}, tuple(map(tuple, saved["spellings"])))
+        outputs = {name: nodes[at] for name, at in saved["outputs"]}
+        roles = {name: Role(role) for name, role in saved["roles"].items()}
+        return Module(outputs, tuple(map(dict, saved["spellings"])), roles)
     except MmprojError:
         raise
     except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise GraphError(f"its node {len(nodes)} is malformed ({error!r})") from error
+
+
+def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """There an output's name told its role, and a spelling was another prefix."""
+    known = {"features": Role.FEATURES, "peak": Role.PEAK, "deepstack": Role.LEVEL}
+    roles = {name: known[stem] for name, _ in saved["outputs"] if (stem := name.partition(".")[0]) in known}
+    return {**saved, "roles": roles, "spellings": [{f"^{prefix}": other} for prefix, other in saved["spellings"]]}
 
 
 def _digest(body: Mapping[str, Any]) -> str:

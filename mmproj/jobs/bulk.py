@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,14 +13,15 @@ from tqdm.auto import tqdm
 from mmproj import builders, runtime
 from mmproj.encoding.counting import count_tokens
 from mmproj.encoding.frontend import FrontEnd, Model, load, load_config
-from mmproj.encoding.pipeline import modules_for
-from mmproj.errors import ConfigError, MediaError
+from mmproj.encoding.recipe import Recipe
+from mmproj.errors import ConfigError, MediaError, StoreError
+from mmproj.jobs.continuing import Maker
 from mmproj.jobs.inputs import Input, listed, read_now, unpacked
 from mmproj.jobs.job import BATCH_TOKENS, Job
 from mmproj.jobs.selection import Selection, once_each
 from mmproj.plumbing.threads import ahead
 from mmproj.spec.config import Modality
-from mmproj.store.continuing import check_same
+from mmproj.store import open_store
 from mmproj.store.index import INDEX, Index
 from mmproj.store.ledger import writes_to, writing
 from mmproj.store.manifest import Manifest, Storage
@@ -66,25 +67,27 @@ def embed(
     if isinstance(model, FrontEnd) and (options or ray_workers):
         raise ConfigError("a front end is already loaded; for load's options or for Ray, give the model's name")
     folder, work = Path(out).expanduser().absolute(), _Work(storage, only, batch_tokens)
+    if not isinstance(model, FrontEnd) and options.get("dtype", "auto") == "auto":
+        options["dtype"] = _dtype_of(folder)
 
     if isinstance(model, FrontEnd) or ray_workers is None:
         front = model if isinstance(model, FrontEnd) else load(model, **options)
-        manifest, keywords = work.describe(front)
+        maker = work.describe(front)
     else:
         cluster, loader = (
             _cluster(),
             partial(load, Path(model).absolute() if Path(model).is_dir() else model, **options),
         )
-        manifest, keywords = cluster.on_a_worker(lambda: work.describe(loader()))
+        maker = cluster.on_a_worker(lambda: work.describe(loader()))
 
-    with writing(folder, manifest, keywords) as ledger, _bar(inputs, folder, progress) as bar:
+    with writing(folder, maker.manifest_for) as ledger, _bar(inputs, folder, progress) as bar:
         todo, run = once_each(listed(inputs, folder)), ledger.run
         if ray_workers is None:
             job = work.jobs(front, folder, run)(ledger.commit, bar.update)
             job.process(todo)
             counts, met = job.counts, job.met
         else:
-            pinned = partial(loader, revision=manifest.revision)
+            pinned = partial(loader, revision=maker.manifest.revision)
             counts, met = cluster.process(
                 ledger, todo, lambda: work.jobs(pinned(), folder, run), ray_workers, bar.update
             )
@@ -94,6 +97,14 @@ def embed(
     return Summary._make([*(counts[outcome] for outcome in outcomes), ledger.damaged])
 
 
+def _dtype_of(folder: Path) -> str:
+    """A store goes on in its own dtype, whichever the checkpoint has been saved in since."""
+    with suppress(StoreError):
+        if next(iter(store := open_store(folder)), None) is not None:
+            return store.manifest.settings["dtype"]
+    return "auto"
+
+
 class _Work(NamedTuple):
     """A job's settings. They travel to Ray's workers."""
 
@@ -101,17 +112,13 @@ class _Work(NamedTuple):
     only: Modality | None
     batch_tokens: int
 
-    def describe(self, front: FrontEnd) -> tuple[Manifest, dict[str, str]]:
-        """The manifest of a new store, and the keyword of `load` for each of its settings that has one."""
+    def describe(self, front: FrontEnd) -> Maker:
         if self.only is not None:
-            front.pipeline(self.only)
-        files = front.checkpoint.files
-        keywords = {f"{modality}.{key}": name for name, (modality, key) in builders.options_of(front.config).items()}
-        return Manifest(files.name, files.revision, front.fingerprint, front.settings, self.storage), keywords
+            front.pipeline(self.only)  # refuses a modality that the model lacks
+        return Maker.of(front, self.storage)
 
     def jobs(self, front: FrontEnd, folder: Path, run: int) -> Callable[..., Job]:
-        (wanted, keywords), found = self.describe(front), Manifest.read(folder)
-        check_same(found, wanted, folder, keywords)  # workers' devices may differ
+        self.describe(front).check(folder, found := Manifest.read(folder))  # workers' devices may differ
         pipelines = {modality: front.pipeline(modality) for modality in front.modalities}
         selection, index = Selection(front.modalities, self.only), Index(folder / INDEX)
         return partial(Job, pipelines, selection, folder, index, run, found.owner, batch_tokens=self.batch_tokens)
@@ -166,7 +173,7 @@ def estimate(
     selection = Selection(builders.modalities(config), only)
     itemsize = 1 if storage == "int8" else runtime.target_for(device, dtype, config.stored_dtype).dtype.itemsize
     wanted = (only,) if only else selection.modalities
-    outputs = {name: modules_for(builders.build_graph(config, name).hir, features)[0].outputs for name in wanted}
+    widths = {name: Recipe(config, name, features).widths for name in wanted}
 
     def measure(each: Input) -> Estimate:
         try:
@@ -175,7 +182,7 @@ def estimate(
             tokens = count_tokens(config, features=features, **{modality: each.source})
         except MediaError:
             return Estimate(0, 0, 0, 1)
-        row = sum(level.width * itemsize + 4 * (storage == "int8") for level in outputs[modality].values())
+        row = sum(width * itemsize + 4 * (storage == "int8") for width in widths[modality])
         return Estimate(1, tokens, tokens * row, 0)
 
     total = Estimate(0, 0, 0, 0)

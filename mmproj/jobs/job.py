@@ -11,7 +11,8 @@ from typing import Any, Literal
 
 import torch
 
-from mmproj.encoding.pipeline import Item, Pipeline, check_finite
+from mmproj.encoding import batcher
+from mmproj.encoding.pipeline import Pipeline, check_finite
 from mmproj.errors import MediaError, NonFiniteError, StoreError
 from mmproj.jobs.inputs import ABSENT, Input, read_now, unpacked
 from mmproj.jobs.selection import Selection
@@ -20,7 +21,6 @@ from mmproj.media.kinds import kinds_of
 from mmproj.plumbing.files import stamp_of
 from mmproj.plumbing.threads import ahead
 from mmproj.spec.config import Modality
-from mmproj.spec.embedding import Embedding
 from mmproj.store.index import Index
 from mmproj.store.ledger import writes_to
 from mmproj.store.manifest import mark_of
@@ -35,17 +35,16 @@ SHARD_ENTRIES = 4096
 SHARD_SECONDS = 20.0
 """About the most work that a crash can lose, besides the batch in hand."""
 _WINDOW_SECONDS = 2.0
+_MOST_SURPRISES = 16
+"""So many unexpected errors in a row are the device's fault, and not the items'."""
 
 
 @dataclass
-class Task:
+class Task(batcher.Task):
     """One input on its way through the job."""
 
     entry: Entry
     outcome: Outcome | None
-    modality: Modality = "image"
-    item: Item | None = None
-    embedding: Embedding | None = None
 
     def fail(self, cause: str) -> None:
         self.entry, self.outcome, self.item, self.embedding = Entry(self.entry.key, failure=cause), "failed", None, None
@@ -94,14 +93,16 @@ class Job:
         self._claimed: set[str] = set()
         """Contents that are being encoded, and are not in the index yet."""
         self._written: set[str] = set()
+        self._batcher, self._surprises = batcher.Batcher(self.batch_tokens, _WINDOW_SECONDS), 0
 
     def process(self, inputs: Iterable[Input]) -> None:
         """If it is interrupted, what has been encoded is still committed."""
         writes: deque[Future[None]] = deque()
         with ThreadPoolExecutor(1, thread_name_prefix="mmproj-writer") as writer:
             try:
-                for window in self._windows(ahead(self._decode, self._to_do(inputs))):
-                    self._encode([task for task in window if task.item])
+                for window in self._batcher.run(map(self._claim, ahead(self._decode, self._to_do(inputs)))):
+                    for task in window:
+                        self._settle(task)
                     writes.append(writer.submit(self._write, window))
                     while writes and (len(writes) > 2 or writes[0].done()):
                         writes.popleft().result()
@@ -134,9 +135,10 @@ class Job:
             if (modality := self.selection.modality_of(each, was_media=any(known[1:]))) is not None:
                 digest, source = digested(each.source, modality)
                 stamp = each.stamp and each.stamp + self.selection.mark
-                task = Task(Entry(each.key, f"{modality[0]}{digest[:32]}", stamp), "duplicate", modality)
+                task = Task(Entry(each.key, f"{modality[0]}{digest[:32]}", stamp), "duplicate")
                 if not self._is_known(str(task.entry.content)):
-                    task.item = self.pipelines[modality].decode(source)
+                    task.pipeline = self.pipelines[modality]
+                    task.item = task.pipeline.decode(source)
                 if isinstance(each.source, Path) and stamp_of(each.source) != each.stamp:
                     raise MediaError("it changed while the job was reading it")
             elif known.content and _has_changed(each, known):
@@ -152,51 +154,23 @@ class Job:
     def _is_known(self, content: str) -> bool:
         return content in self._claimed or self.index.content(content) is not None
 
-    def _windows(self, tasks: Iterable[Task]) -> Iterator[list[Task]]:
-        """Tasks in order, about a batch's worth at a time."""
-        window, tokens, opened = [], 0, time.monotonic()
-        for task in tasks:
-            if task.item and self._is_known(str(task.entry.content)):  # its twin was decoded at the same time
-                task.item = None
-            elif task.item:
-                self._claimed.add(str(task.entry.content))
-                tokens += task.item.tokens
-            window.append(task)
-            full = tokens >= self.batch_tokens or len(window) >= 256 or self._fills_a_batch(window, task)
-            if full or time.monotonic() - opened > _WINDOW_SECONDS:
-                yield window
-                window, tokens, opened = [], 0, time.monotonic()
-        yield window
+    def _claim(self, task: Task) -> Task:
+        if task.item and self._is_known(str(task.entry.content)):  # its twin was decoded at the same time
+            task.item = None
+        elif task.item:
+            self._claimed.add(str(task.entry.content))
+        return task
 
-    def _fills_a_batch(self, window: list[Task], last: Task) -> bool:
-        """Whether one more item like the last would not fit the device's batch."""
-        return bool(last.item) and sum(task.item.share for task in (*window, last) if task.item) > 1
-
-    def _encode(self, tasks: list[Task]) -> None:
-        for modality in {task.modality for task in tasks}:
-            self._encode_some(self.pipelines[modality], [task for task in tasks if task.modality == modality])
-
-    def _encode_some(self, pipeline: Pipeline, tasks: list[Task]) -> None:
-        """When the device runs out of memory the batch is halved, for good, until a single piece is too much."""
-        items, allowed = [task.item for task in tasks if task.item], self.batch_tokens
-        while True:
-            try:
-                for task, embedding in zip(tasks, list(pipeline.run(items, self.batch_tokens)), strict=True):
-                    task.embedding, task.item, task.outcome = embedding, None, "encoded"
-                return
-            except (MemoryError, torch.OutOfMemoryError):
-                pass  # leaving the handler frees the failed run's tensors
-            halved = min(self.batch_tokens, sum(item.tokens for item in items)) // 2
-            if len(tasks) > 1:
-                self.batch_tokens = max(halved, 1)
-                for half in (tasks[: len(tasks) // 2], tasks[len(tasks) // 2 :]):
-                    self._encode_some(pipeline, half)
-                return
-            if len(items[0].pieces.sizes) == 1 or not halved:
-                self._claimed.discard(str(tasks[0].entry.content))
-                self.batch_tokens = allowed
-                return tasks[0].fail("the device has too little memory for it, even alone")
-            self.batch_tokens = halved
+    def _settle(self, task: Task) -> None:
+        """Take note of what the batcher made of a task."""
+        if task.embedding is not None:
+            task.outcome, self._surprises = "encoded", 0
+        elif (error := task.error) is not None:
+            self._surprises += not isinstance(error, MediaError)
+            if self._surprises >= _MOST_SURPRISES:
+                raise error
+            self._claimed.discard(str(task.entry.content))
+            task.fail(str(error) if isinstance(error, MediaError) else f"encoding it raised {error!r}")
 
     def _write(self, window: list[Task]) -> None:
         for task in window:

@@ -1,4 +1,4 @@
-"""Digests of media and of weights, for telling what has been encoded before, and by what."""
+"""Digests of media, for telling what has been encoded before."""
 
 import hashlib
 import os
@@ -22,15 +22,6 @@ HELD_BYTES = 64 << 20
 """A larger file is read twice instead of being held."""
 
 
-def weights_fingerprint(architecture: str, weights: Mapping[str, Tensor]) -> str:
-    """Of the front end's tensors alone, so a fine-tuned LM keeps it while its tower stays frozen."""
-    digest = hashlib.sha256(architecture.encode())
-    for name in sorted(weights):
-        digest.update(name.encode())
-        _add_array(digest, weights[name])
-    return digest.hexdigest()[:32]
-
-
 def digested(source: Any, modality: Modality) -> tuple[str, Any]:
     """A digest of what would be decoded, and a source to decode that is that same content."""
     if is_file(source):
@@ -43,9 +34,9 @@ def digested(source: Any, modality: Modality) -> tuple[str, Any]:
     digest.update(f"{'tuple' if isinstance(source, Mapping) else type(source).__name__} of 2".encode())
     if modality == "audio":
         check_rate(rate)
-        _add_array(digest, as_samples(values))
+        add_array(digest, as_samples(values))
     elif isinstance(values, Tensor) or (isinstance(values, np.ndarray) and not values.dtype.hasobject):
-        _add_array(digest, values)
+        add_array(digest, values)
     else:
         digest.update(f"list of {len(values)}".encode())
         for number in range(len(values)):
@@ -93,10 +84,10 @@ def _add_picture(digest: Any, picture: Any) -> None:
     if is_file(picture):
         digest.update(f"<{_of_file(picture)[0]}>".encode())
     else:
-        _add_array(digest, rgb(read_image(picture)) if isinstance(picture, Image.Image) else picture)
+        add_array(digest, rgb(read_image(picture)) if isinstance(picture, Image.Image) else picture)
 
 
-def _add_array(digest: Any, value: Any) -> None:
+def add_array(digest: Any, value: Any) -> None:
     """It goes in after its dtype and shape, so that equal bytes in another form differ."""
     if isinstance(value, Tensor):
         digest.update(f"{value.dtype}{list(value.shape)}".encode())

@@ -4,7 +4,7 @@ Each modality has two functions over one geometry: one reads the header alone, a
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -17,7 +17,7 @@ from mmproj.media.image.reading import ImageSource, image_size, read_image
 from mmproj.media.image.resize import Resizer, check_view, render
 from mmproj.media.video.reading import Footage, Sampled, VideoSource, check_sampled, open_video, shown_at
 from mmproj.plumbing.threads import ahead, reserve
-from mmproj.spec.geometry import Cutter, Sampler, View, Windows
+from mmproj.spec.geometry import Cutter, PieceRole, Sampler, View, Windows
 
 Size = tuple[int, ...]
 
@@ -27,8 +27,16 @@ _FEATURES_TO_A_TOKEN = 16
 
 
 @dataclass(frozen=True)
-class Pieces:
+class CutItem:
+    """An item's pieces, and what else its embedding will say of it."""
+
     sizes: list[Size]
+    """Each piece's row of a graph's sizes."""
+    roles: Sequence[PieceRole] = ()
+    original: tuple[int, int] | None = None
+    """The picture's own height and width."""
+    arrangement: tuple[int, ...] = ()
+    """What a join is told: a cut's own numbers, or a video's count of pieces."""
     tiles: tuple[int, int] = (0, 0)
     times: tuple[float, ...] = ()
     duration: float = 0.0
@@ -43,67 +51,70 @@ def check_tokens(modality: str, tokens: int, features: bool) -> None:
         raise MediaError(f"it would give {tokens:,} tokens, past the limit of {most:,}; {way_out}")
 
 
-def _cut(cut: Cutter, size: tuple[int, int]) -> tuple[tuple[View, ...], Pieces]:
+def _cut(cutter: Cutter, size: tuple[int, int]) -> tuple[list[View], CutItem]:
     check_size(*size)
-    views, tiles = cut(View(*size))
+    cut = cutter.cut(View(*size))
+    views = [view for alike in cut.views.values() for view in alike]
+    roles = [role for role, alike in cut.views.items() for _ in alike]
     for view in views:
         check_view(view)
-    return views, Pieces([view.size for view in views], tiles)
+    return views, CutItem([view.size for view in views], roles, size, cut.arrangement, cut.tiles)
 
 
-def picture_outline(size: tuple[int, int], cut: Cutter) -> Pieces:
-    return _cut(cut, size)[1]
+def picture_outline(size: tuple[int, int], cutter: Cutter) -> CutItem:
+    return _cut(cutter, size)[1]
 
 
-def image_outline(source: ImageSource, cut: Cutter) -> Pieces:
-    return picture_outline(image_size(source), cut)
+def image_outline(source: ImageSource, cutter: Cutter) -> CutItem:
+    return picture_outline(image_size(source), cutter)
 
 
 def image_pieces(
-    source: ImageSource, cut: Cutter, admit: Callable[[Pieces], object] = id, resizer: Resizer | None = None
-) -> Pieces:
+    source: ImageSource, cutter: Cutter, admit: Callable[[CutItem], object] = id, resizer: Resizer | None = None
+) -> CutItem:
     pixels = read_image(source)
-    views, outline = _cut(cut, (pixels.shape[0], pixels.shape[1]))
+    views, outline = _cut(cutter, (pixels.shape[0], pixels.shape[1]))
     admit(outline)
     return replace(outline, read=render(pixels, views, resizer))
 
 
-def clip_outline(seconds: float, windows: Windows) -> Pieces:
+def clip_outline(seconds: float, windows: Windows) -> CutItem:
     if not 0 < seconds <= MAX_HOURS * 3600:
         raise MediaError(f"a clip lasts more than 0 seconds, and at most {MAX_HOURS} hours")
-    return Pieces([excerpt.size for excerpt in windows.cut(int(seconds * windows.rate + 0.5))], duration=seconds)
+    return CutItem([excerpt.size for excerpt in windows.cut(int(seconds * windows.rate + 0.5))], duration=seconds)
 
 
-def audio_outline(source: AudioSource, windows: Windows) -> Pieces:
+def audio_outline(source: AudioSource, windows: Windows) -> CutItem:
     return clip_outline(audio_length(source, windows.rate) / windows.rate, windows)
 
 
-def audio_pieces(source: AudioSource, windows: Windows) -> Pieces:
+def audio_pieces(source: AudioSource, windows: Windows) -> CutItem:
     recording = Recording(source, windows.rate)
     excerpts = windows.cut(recording.length)
 
     def read() -> Iterator[torch.Tensor]:
         return (torch.from_numpy(recording.read(excerpt.start, excerpt.stop)) for excerpt in excerpts)
 
-    return Pieces([excerpt.size for excerpt in excerpts], duration=recording.length / windows.rate, read=read)
+    return CutItem([excerpt.size for excerpt in excerpts], duration=recording.length / windows.rate, read=read)
 
 
-def _sampled(source: VideoSource, footage: Footage, sampler: Sampler) -> tuple[list[int], View, Pieces]:
+def _sampled(source: VideoSource, footage: Footage, sampler: Sampler) -> tuple[list[int], View, CutItem]:
     count = len(footage.times)
     indices = shown_at(footage, range(count) if isinstance(source, Sampled) else sampler.pick(count, footage.duration))
     check_view(view := sampler.view(View(*footage.size), len(indices)))
-    sizes, times = [view.size] * -(-len(indices) // sampler.group), tuple(footage.times[index] for index in indices)
-    return indices, view, Pieces(list(sizes), times=times, duration=footage.duration)
+    pieces, times = math.ceil(len(indices) / sampler.group), tuple(footage.times[index] for index in indices)
+    outline = CutItem([view.size] * pieces, ["frame"] * pieces, footage.size, arrangement=(pieces,))
+    return indices, view, replace(outline, times=times, duration=footage.duration)
 
 
-def video_outline(source: VideoSource, sampler: Sampler) -> Pieces:
+def video_outline(source: VideoSource, sampler: Sampler) -> CutItem:
     with open_video(source) as footage:
         return _sampled(source, footage, sampler)[2]
 
 
 def video_pieces(
-    source: VideoSource, sampler: Sampler, admit: Callable[[Pieces], object] = id, resizer: Resizer | None = None
-) -> Pieces:
+    source: VideoSource, sampler: Sampler, admit: Callable[[CutItem], object] = id, resizer: Resizer | None = None
+) -> CutItem:
     """`admit` may refuse the outline, before any frame is converted."""
     with open_video(source) as footage:
         indices, view, outline = _sampled(source, footage, sampler)
@@ -121,5 +132,5 @@ def video_pieces(
     return replace(outline, read=read)
 
 
-OUTLINERS: dict[str, Callable[..., Pieces]] = {"image": image_outline, "audio": audio_outline, "video": video_outline}
-CUTTERS: dict[str, Callable[..., Pieces]] = {"image": image_pieces, "audio": audio_pieces, "video": video_pieces}
+OUTLINERS: dict[str, Callable[..., CutItem]] = {"image": image_outline, "audio": audio_outline, "video": video_outline}
+CUTTERS: dict[str, Callable[..., CutItem]] = {"image": image_pieces, "audio": audio_pieces, "video": video_pieces}

@@ -1,5 +1,6 @@
 """A conversation split into plain messages and their media, with any media that were given beside it put in place."""
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -39,6 +40,9 @@ def split(
     if empty := next((each for each in media if each.source is None), None):
         kind = empty.modality
         raise PromptError(f'{empty.place} must give its {kind} once: as "{kind}", "path" or "url", or in {kind}s=')
+    counts = Counter(each.modality for each in media)
+    for each in media:
+        each.is_alone = counts[each.modality] == 1
     return list(map(_plain, messages, contents)), media
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 
 from mmproj.errors import PromptError
 from mmproj.media.kinds import choose_kind
-from mmproj.media.source import blaming, opened
+from mmproj.media.source import blaming, name_of, opened
 from mmproj.media.video.reading import Sampled
 from mmproj.prompt.access import Access
 from mmproj.spec.config import Modality
@@ -32,6 +32,12 @@ class Media:
     place: str
     index: int | None = None
     """Which of those a placeholder takes, if it says."""
+    is_alone: bool = True
+    """Whether its conversation has no other item of its modality."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.place} ({name_of(self.source)})"
 
 
 def is_given(value: object) -> bool:

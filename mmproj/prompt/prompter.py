@@ -37,11 +37,13 @@ class Prompter:
         config: Config,
         modalities: tuple[Modality, ...],
         fingerprint: str,
+        made_earlier: Callable[[Embedding], bool],
         dialect: Callable[[Config, Speller], Dialect] | None,
         tower: TowerSample,
     ) -> None:
         self.checkpoint, self.config, self.modalities, self.fingerprint = checkpoint, config, modalities, fingerprint
         self._dialect, self._tower = dialect, tower
+        self._made_earlier = made_earlier  # for embeddings that were stored under an older kind of fingerprint
 
     def prepare(
         self,
@@ -144,10 +146,10 @@ class Prompter:
             raise PromptError(f"{place} is {modality}, and this model takes {' and '.join(self.modalities)}")
         if isinstance(source, Embedding) and source.modality != modality:
             raise PromptError(f"{place} says {modality}, but holds an embedding of {source.modality}")
-        if isinstance(source, Embedding) and source.fingerprint != self.fingerprint:
+        if isinstance(source, Embedding) and source.fingerprint != self.fingerprint and not self._made_earlier(source):
             raise PromptError(
-                f"{place} was made by another model or other weights (fingerprint {source.fingerprint!r}, "
-                f"not {self.fingerprint!r}); encode it again with this one"
+                f"{place} was made by another model: other weights, or other settings for its tower "
+                f"(fingerprint {source.fingerprint!r}, not {self.fingerprint!r}); encode it again with this one"
             )
 
     def _outlines(self, media: Sequence[Media], max_length: int | None = None, cuts: bool = False) -> list[Embedding]:
@@ -202,7 +204,8 @@ class Prompter:
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Another process gets a prompter, and never a tower."""
-        return Prompter, (self.checkpoint, self.config, self.modalities, self.fingerprint, self._dialect, self._tower)
+        model = self.checkpoint, self.config, self.modalities, self.fingerprint
+        return Prompter, (*model, self._made_earlier, self._dialect, self._tower)
 
 
 def _too_long(length: str, max_length: int) -> PromptError:

@@ -19,7 +19,7 @@ from mmproj.prompt.placement import Placed
 from mmproj.prompt.template import Plain, Template, compiled, published_template
 from mmproj.prompt.vocabulary import Vocabulary, escaper
 from mmproj.spec.dialect import Dialect, Speller
-from mmproj.spec.embedding import Embedding
+from mmproj.spec.embedding import Embedding, Piece
 
 Escaper = Callable[[Any], Any]
 
@@ -122,7 +122,8 @@ class Writer:
 
     def _sample_phrases(self) -> list[str]:
         """The text around an item of each modality, with more tiles than any model cuts."""
-        item = Embedding(torch.empty(0, 0), "image", (2, 1, 1), (32, 32), (0.0, 1.0), 2.0)
+        pieces = (*[Piece("tile", 1, 1)] * 32**2, Piece("whole", 1, 1))
+        item = Embedding(torch.empty(0, 0), "image", (2, 1, 1), (32, 32), (0.0, 1.0), 2.0, pieces=pieces)
         phrases = ((*each.delimiters, *each.phrase(item)) for each in self.dialect.placeholders.values())
         return [part for phrase in phrases for part in phrase if isinstance(part, str)]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, cast
@@ -24,7 +23,7 @@ class Settings:
     options: frozenset[str] = frozenset()
     """The keys that the caller has set."""
     read: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
-    """The values that have been asked for, defaults included: all that the results can depend on."""
+    """The values that have been asked for, defaults included, which is what a store of version 1 recorded."""
     prefix: str = ""
 
     def __contains__(self, key: str) -> bool:
@@ -101,10 +100,6 @@ class Config:
     graph: Mapping[str, Any] | None = field(default=None, repr=False)
     """A bundle's own saved graph, which stands in for the family's."""
 
-    @property
-    def architecture(self) -> str:
-        return self.model_type if self.graph is None else f"{self.model_type} {self.graph.get('sha256')}"
-
     def files(self) -> dict[str, Any]:
         """JSON files that give these settings again, the caller's options included."""
         parts = {"image_processor": self.image, "video_processor": self.video, "feature_extractor": self.audio}
@@ -119,11 +114,6 @@ class Config:
     def stored_dtype(self) -> str:
         """The dtype that the config states for the weights."""
         return str(self.model.values.get("dtype") or self.model.values.get("torch_dtype") or "float32")
-
-    def settings_read(self) -> dict[str, Any]:
-        """Every setting that has been read so far, as JSON would hold it."""
-        parts = {"": self.model, "image.": self.image, "video.": self.video, "audio.": self.audio}
-        return json.loads(json.dumps({name + k: v for name, part in parts.items() for k, v in part.read.items()}))
 
     @staticmethod
     def of(files: Mapping[str, Mapping[str, Any]]) -> Config:

@@ -1,12 +1,27 @@
 """What encoding an item gives."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from html import escape
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from mmproj.spec.config import Modality
+from mmproj.spec.geometry import PieceRole
+
+
+class Piece(NamedTuple):
+    """One view of a picture or a video, and the rows and columns of tokens that the model makes of it."""
+
+    role: PieceRole
+    rows: int
+    columns: int
+
+    @property
+    def tokens(self) -> int:
+        """How many they are."""
+        return self.rows * self.columns
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,7 +32,7 @@ class Embedding:
     """[tokens, LM hidden size]."""
     modality: Modality
     grid: tuple[int, int, int] | None = None
-    """For pictures, the tokens as (pieces, rows, columns). A piece is a tile, a frame or a pair of frames."""
+    """The tokens as (pieces, rows, columns). None unless all pieces are alike, and the tokens are just theirs."""
     tiles: tuple[int, int] = (0, 0)
     """The rows and columns of tiles that the model sees besides the whole picture."""
     times: tuple[float, ...] = ()
@@ -26,9 +41,14 @@ class Embedding:
     """The seconds of a clip or video."""
     deepstack: tuple[Tensor, ...] = ()
     """Further levels, each shaped like `tensor`, that some LMs add after their first layers."""
-
     fingerprint: str = ""
-    """Of the weights that made it. A prompt takes only embeddings of its own model."""
+    """Of the function that made it. A prompt takes only embeddings of its own model."""
+    pieces: tuple[Piece, ...] = ()
+    """The tiles, thumbnails or frames that the model saw, in order."""
+    size: tuple[int, int] | None = None
+    """The height and width of the picture or video, before any resizing."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Those of the front end that made it."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Embedding":
         """With `change` applied to every level, as in `embedding.map(torch.Tensor.cpu)`."""
@@ -59,7 +79,7 @@ class Embedding:
             "frames": len(self.times),
             "deepstack levels": len(self.deepstack),
             "token norms": f"{norms.min():.3g} to {norms.max():.3g}",
-            "weights": self.fingerprint[:12],
+            "fingerprint": self.fingerprint[:12],
         }
         rows = "".join(f"<tr><td>{name}</td><td>{escape(str(fact))}</td></tr>" for name, fact in facts.items() if fact)
         return f"<b>{escape(repr(self)[1:-1])}</b><table>{rows}</table>"

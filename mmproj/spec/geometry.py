@@ -2,21 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import product
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple
+
+PieceRole = Literal["whole", "tile", "frame"]
+"""All of a picture; a part of one; or a frame of a video, or as many frames as the model takes together."""
+
+Sizing = Mapping[str, Any]
+"""The settings that a geometry follows, as they were resolved, and under their options' names where they have any.
+
+Embeddings that differ in these belong in separate stores, but one model takes them all.
+"""
 
 
 @dataclass(frozen=True)
 class View:
-    """A picture, or a resized or cropped view of one."""
+    """A picture, or a resized, cropped or padded view of one."""
 
     height: int
     width: int
     source: View | None = None
     filter: str | None = None
-    """How the source is resized. None for a crop."""
+    """How the source is resized, if it is."""
     corner: tuple[int, int] = (0, 0)
+    """Where a crop lies in its source, or the source within its padding."""
+    fill: tuple[int, ...] | None = None
+    """The colour of the padding, if there is any."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -29,16 +43,38 @@ class View:
         size = min(height, self.height - top), min(width, self.width - left)
         return self if size == self.size else View(*size, self, corner=(top, left))
 
+    def pad(self, height: int, width: int, fill: tuple[int, ...] = (0, 0, 0)) -> View:
+        """This view in the middle of a larger one."""
+        corner = (height - self.height) // 2, (width - self.width) // 2
+        return self if (height, width) == self.size else View(height, width, self, corner=corner, fill=fill)
+
+    def tiles(self, side: int, kept: int | None = None) -> list[View]:
+        """The squares that it divides into, in raster order. Of each, only `kept` pixels a side may be wanted."""
+        corners = product(range(0, self.height, side), range(0, self.width, side))
+        return [self.crop(top, left, kept or side, kept or side) for top, left in corners]
+
 
 class Cut(NamedTuple):
-    """The views of an image that are encoded, in the order of their tokens."""
+    """What is encoded of a picture."""
 
-    views: tuple[View, ...]
+    views: Mapping[PieceRole, Sequence[View]]
+    """In the order of their tokens."""
     tiles: tuple[int, int] = (0, 0)
     """The rows and columns of tiles, for a model that sees them besides the whole picture."""
+    arrangement: tuple[int, ...] = ()
+    """What the family's join is told of this picture, if it has one."""
 
 
-Cutter = Callable[[View], Cut]
+class Cutter(NamedTuple):
+    """How a picture is cut."""
+
+    cut: Callable[[View], Cut]
+    sizing: Sizing
+
+    @staticmethod
+    def whole(view: Callable[[View], View], sizing: Sizing) -> Cutter:
+        """For a model that sees one view of a picture."""
+        return Cutter(lambda picture: Cut({"whole": [view(picture)]}), sizing)
 
 
 class Sampler(NamedTuple):
@@ -48,11 +84,19 @@ class Sampler(NamedTuple):
     """From the count of frames and the duration, rising indices as if the frame rate were constant."""
     view: Callable[[View, int], View]
     """From a frame and the count of picked frames, the view of it."""
+    sizing: Sizing
     group: int = 1
     """Frames to a piece. The last frame is repeated to fill the last piece."""
 
 
+def evenly(count: int, frames: int) -> list[int]:
+    """The indices of `count` frames, or of all if there are fewer, at equal steps from the first."""
+    return [number * frames // min(count, frames) for number in range(min(count, frames))]
+
+
 class Excerpt(NamedTuple):
+    """The samples of a clip that make one piece, and that piece's row of the sizes."""
+
     start: int
     stop: int
     size: tuple[int, ...]
@@ -66,6 +110,7 @@ class Windows(NamedTuple):
     context: int = 0
     """Samples before an excerpt that its tokens depend on."""
     lookahead: int = 0
+    sizing: Sizing = MappingProxyType({})
 
     def cut(self, samples: int) -> list[Excerpt]:
         """With context, an excerpt's size is its samples, and how many at its start and end are only context."""

@@ -3,7 +3,7 @@
 import sqlite3
 import uuid
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +13,6 @@ from filelock import FileLock, Timeout
 
 from mmproj.errors import StoreError
 from mmproj.plumbing.files import stamp_of
-from mmproj.store.continuing import continued
 from mmproj.store.index import INDEX, Index, checksum_of
 from mmproj.store.manifest import MANIFEST, VERSION, Manifest, NoManifest, mark_of
 from mmproj.store.shard import SHARDS, Damaged, Draft, Entry, Records, Shard, run_of, shard_names
@@ -129,8 +128,11 @@ class Ledger:
 
 
 @contextmanager
-def writing(folder: Path, wanted: Manifest, options: Mapping[str, str]) -> Iterator[Ledger]:
-    """Open a store for one job, making it if the folder is new or empty. `options` are for `continued`."""
+def writing(folder: Path, manifest_for: Callable[[Path, Manifest | None], Manifest]) -> Iterator[Ledger]:
+    """Open a store for one job, making it if the folder is new or empty.
+
+    `manifest_for` is given the folder and any manifest that it has, and returns the one to go on with, or refuses.
+    """
     with ExitStack() as stack:
         with writes_to(folder):
             _found(folder)
@@ -140,11 +142,12 @@ def writing(folder: Path, wanted: Manifest, options: Mapping[str, str]) -> Itera
             except Timeout as error:
                 raise StoreError(f"another job is writing to {folder}; wait for it to end") from error
             found, is_written = _found(folder)  # again, now that no other job can be making it
-            manifest = continued(found, wanted, folder, options) if found else wanted
+            manifest = manifest_for(folder, found)
             if manifest.version == VERSION and not (is_written and manifest == found):
                 manifest.write(folder)
             stack.callback((ledger := Ledger(folder, manifest)).index.close)
-            if found and manifest.fingerprint != found.fingerprint:  # the other model's failures are not this one's
+            if found and manifest.fingerprint != found.fingerprint and not ledger.index.modalities():
+                # Another model has taken over a store of nothing but failures, which are not its own.
                 ledger.record(list(map(Entry, ledger.index.failures())))
         yield ledger
         with writes_to(folder):

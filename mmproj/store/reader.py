@@ -9,8 +9,6 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from mmproj.errors import StoreError
 from mmproj.plumbing.files import stamp_of
 from mmproj.spec.embedding import Embedding
@@ -67,8 +65,7 @@ class Store(Mapping[str, Embedding]):
             raise KeyError(f"{key} failed: {entry.failure}" if entry and entry.failure else key)
         if (found := self._ask(Index.content, entry.content)) is None:
             raise StoreError(f"the shard that held {key} is lost; run the job again")
-        dtype = getattr(torch, self.manifest.settings["dtype"])
-        return self._shard(found[1]).embedding(found[0], dtype, self.manifest.fingerprint)
+        return self._shard(found[1]).embedding(found[0], self.manifest.fingerprint, self.manifest.settings)
 
     def _entry(self, key: Key) -> Entry | None:
         """A file is also found under its path as it was typed, such as ./a.png or ~/a.png."""

@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -21,12 +22,12 @@ from torch import Tensor
 from mmproj.errors import StoreError
 from mmproj.plumbing.files import atomically, parse_json, safetensors_preamble
 from mmproj.spec.config import Modality
-from mmproj.spec.embedding import Embedding
+from mmproj.spec.embedding import Embedding, Piece
 
 SHARDS = "shards"
 _NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int8: "I8", torch.uint8: "U8"}
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
-_LAYOUT = ("grid", "tiles", "times", "duration")
+_LAYOUT = ("grid", "tiles", "times", "duration", "size")
 
 
 class Damaged(StoreError):
@@ -75,6 +76,7 @@ class Draft:
     def add(self, id: str, embedding: Embedding) -> None:
         """The embedding must be on the host."""
         levels, layout = embedding.levels, {name: getattr(embedding, name) for name in _LAYOUT}
+        layout["pieces"] = [[*piece, len(list(alike))] for piece, alike in groupby(embedding.pieces)]
         rows = torch.cat(levels) if embedding.deepstack else embedding.tensor
         parts = _quantised(rows) if self._int8 else [rows]
         self.add_stored(Content(id, embedding.modality, 0, len(embedding), len(levels), _crc32(parts), layout), parts)
@@ -157,12 +159,14 @@ class Shard:
             self.stored(content)
         return records
 
-    def embedding(self, content: Content, dtype: torch.dtype, fingerprint: str) -> Embedding:
+    def embedding(self, content: Content, fingerprint: str, settings: Mapping[str, Any]) -> Embedding:
         rows, *scales = self.stored(content)
-        rows = (rows * scales[0][:, None]).to(dtype) if scales else rows
+        rows = (rows * scales[0][:, None]).to(getattr(torch, settings["dtype"])) if scales else rows
         tensor, *deepstack = rows.chunk(content.levels) if content.levels > 1 else (rows,)
         layout: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in content.layout.items()}
-        return Embedding(tensor, content.modality, **layout, deepstack=tuple(deepstack), fingerprint=fingerprint)
+        layout["pieces"] = tuple(Piece(*piece) for *piece, count in layout.get("pieces", ()) for _ in range(count))
+        maker: Any = {"fingerprint": fingerprint, "settings": dict(settings)}
+        return Embedding(tensor, content.modality, **layout, deepstack=tuple(deepstack), **maker)
 
     def stored(self, content: Content) -> list[Tensor]:
         """One item's rows, and then any scales, once they have matched their checksum."""

@@ -73,7 +73,8 @@ def new_bundle(out: Place, weights: Mapping[str, Tensor]) -> Iterator[Path]:
 def extract(model: Place, out: Place, revision: str | None = None) -> None:
     """Write a model's front end alone: its tensors as they are stored, its configs and its tokenizer."""
     checkpoint = open_checkpoint(model, revision)
-    graphs = [builders.build_graph(checkpoint.config, name).hir for name in builders.modalities(checkpoint.config)]
+    built = [builders.build(checkpoint.config, name) for name in builders.modalities(checkpoint.config)]
+    graphs = [hir for each in built for hir in (each.hir, each.join) if hir is not None]
     with new_bundle(out, runtime.checked(graphs, checkpoint)) as folder:
         for file in filter(checkpoint.files.__contains__, (*CONFIG_FILES, *_PROMPT_FILES)):
             shutil.copyfile(checkpoint.files.path(file), folder / file)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from mmproj import builders, runtime
 from mmproj.builders.heads import PREFIX, Head, attach
 from mmproj.checkpoint import open_checkpoint
-from mmproj.encoding.pipeline import Item, Pipeline, modules_for
+from mmproj.encoding.pipeline import Item, Pipeline
+from mmproj.encoding.recipe import Recipe
 from mmproj.errors import ConfigError
-from mmproj.hir import Module, ProjectionGraph, SizesLike
+from mmproj.hir import Module, ProjectionGraph, Role, SizesLike
 from mmproj.hir.serial import to_json
 from mmproj.media.source import blaming, name_of
 from mmproj.plumbing.threads import ahead
@@ -95,7 +96,7 @@ class GraphModule(nn.Module):
         self._bind()
 
     def _modules_to_bind(self, hir: Module) -> list[Module]:
-        return [hir.select(list(hir.outputs)[:1])]
+        return [hir.select([hir.main])]
 
     def forward(self, media: Any, sizes: SizesLike | None = None) -> Any:
         return self._plans[0](media, sizes)
@@ -132,17 +133,16 @@ class Projector(GraphModule):
         fresh = {
             name: _initial(name, shape) for name, shape in graph.hir.weights.items() if name.startswith(f"{PREFIX}.")
         }
-        tower = runtime.checked([graph.hir.select(["features"])], checkpoint)
+        tower = runtime.checked([graph.hir.select(graph.hir.named(Role.FEATURES))], checkpoint)
         self.config, self.modality = config, modality
         super().__init__(graph, {**tower, **fresh}, train, device, dtype)
 
     def _bind(self) -> None:
         super()._bind()
-        geometry = builders.encoder_for(self.config, self.modality).geometry(self.config)
-        self._pipeline = Pipeline(self.modality, geometry, "", *self._plans)
+        self._pipeline = Pipeline(Recipe(self.config, self.modality, hir=self.graph.hir), self._plans)
 
     def _modules_to_bind(self, hir: Module) -> list[Module]:
-        return modules_for(hir, features=False)
+        return Recipe(self.config, self.modality, hir=hir).modules
 
     def forward(self, media: Any, sizes: SizesLike | None = None) -> Any:
         """[tokens, width] for each source in a list. With sizes, the graph's own inputs are taken instead."""

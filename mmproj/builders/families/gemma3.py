@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
-from mmproj.builders.layers.patches import Patches, resize_filter
+from mmproj.builders.layers.patches import resize_filter
 from mmproj.builders.towers.vit import SPELLINGS, Vit
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
@@ -26,18 +26,20 @@ def _tower(config: Config) -> Vit:
 
 
 def vision(config: Config, g: Builder) -> Node:
-    tower, w = _tower(config), g.weights("multi_modal_projector")
+    tower, w = _tower(config), g.weights("vision_tower.vision_model")
     pool, left_over = divmod(tower.side, math.isqrt(config.model.positive("mm_tokens_per_image", 256)))
     if left_over:
         raise config.model.refusal("mm_tokens_per_image", f"{tower.side}x{tower.side} patches do not pool to it")
-    patches = Patches(g, tower.patch, merge=pool)
-    position = (patches.y * tower.side + patches.x).after(patches.fixed(tower.side * tower.patch))
+    patches = tower.patches(g, merge=pool)
 
-    x = tower.siglip(patches.pixels(config.image), position, g.weights("vision_tower.vision_model"))
-    g.output("features", patches.in_picture_order(x))
+    x = tower.normed_blocks(tower.siglip_stem(patches.pixels(config.image), tower.raster(patches), w), w)
+    g.features(patches.in_picture_order(x), patches.grid)
+
+    w = g.weights("multi_modal_projector")
     x = ops.reduce(x.reshape(-1, pool**2, x.width), 1, "mean").to(torch.float32)
     x = ops.rms_norm(x, tower.eps, w["mm_soft_emb_norm.weight"](x.width) + 1)
-    return ops.linear(x, w["mm_input_projection_weight"](x.width, lm_width(config, 2304)).permute(1, 0))
+    x = ops.linear(x, w["mm_input_projection_weight"](x.width, lm_width(config, 2304)).permute(1, 0))
+    return g.tokens(x, patches.block_grid)
 
 
 def cutter(config: Config) -> Cutter:
@@ -56,14 +58,17 @@ def cutter(config: Config) -> Cutter:
             return 0, 0
         return (1, count) if picture.width == long else (count, 1)
 
+    def square(view: View) -> View:
+        return view.resize(tower.image, tower.image, filter).crop(0, 0, covered, covered)
+
     def cut(picture: View) -> Cut:
         rows, columns = tiles(picture)
         height, width = math.ceil(picture.height / max(rows, 1)), math.ceil(picture.width / max(columns, 1))
         crops = (picture.crop(y * height, x * width, height, width) for y in range(rows) for x in range(columns))
-        squares = (view.resize(tower.image, tower.image, filter) for view in (picture, *crops))
-        return Cut(tuple(square.crop(0, 0, covered, covered) for square in squares), (rows, columns))
+        return Cut({"whole": [square(picture)], "tile": list(map(square, crops))}, (rows, columns))
 
-    return cut
+    cropping = dict(zip(CROP_OPTIONS, (smallest, most, ratio), strict=True)) if scanning else {}
+    return Cutter(cut, {"filter": filter, "side": tower.image, "do_pan_and_scan": scanning, **cropping})
 
 
 def scaled(rows: Tensor) -> Tensor:
@@ -104,6 +109,7 @@ def dialect(config: Config, spell: Speller) -> Dialect:
 
 
 FAMILY = Family(
+    ("gemma3",),
     image=Encoder(vision, cutter, "vision_config", ("do_pan_and_scan", *CROP_OPTIONS)),
     dialect=dialect,
     spellings=SPELLINGS,

@@ -29,7 +29,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Modality, Settings
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller, clock
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cut, Cutter, Sampler, View
+from mmproj.spec.geometry import Cutter, Sampler, Sizing, View, evenly
 from mmproj.spec.handoff import Handoff, LookUp
 from mmproj.spec.stock import Stock
 
@@ -45,7 +45,7 @@ def vision(config: Config, g: Builder, video: bool = False) -> Node:
     x = linear(pixels(config, patches, video) * 2 - 1, w["patch_embedder.input_proj"], width, bias=False)
     for axis, place in enumerate((patches.x, patches.y)):
         x = x + patches.lookup(ops.narrow(table, 0, axis, 1).reshape(-1, width), place)
-    block = _block(settings, patches)
+    block = _block(g, settings, patches)
     for number in range(settings.positive("num_hidden_layers", 16)):
         x = block(x, w["encoder.layers"][number])
 
@@ -53,17 +53,19 @@ def vision(config: Config, g: Builder, video: bool = False) -> Node:
     x = ops.reduce(x.to(torch.float32).reshape(-1, pool**2, width), 1, "mean") * math.sqrt(width)
     if settings.get("standardize", False):
         x = (x - w["std_bias"](width)) * w["std_scale"](width)
-    return project(config, g.output("features", x), settings, g.weights("model.embed_vision"))
+    x = project(config, g, g.features(x, patches.block_grid), settings, "model.embed_vision")
+    return g.tokens(x, patches.block_grid)
 
 
-def _block(settings: Settings, patches: Patches) -> Block:
+def _block(g: Builder, settings: Settings, patches: Patches) -> Block:
     """Each half is normed again before it is added."""
     heads, head = settings.positive("num_attention_heads", 12), settings.positive("head_dim", 64)
     hidden, eps = settings.positive("intermediate_size", 3072), settings.positive("rms_norm_eps", 1e-6)
     settings.require(num_key_value_heads=heads)
     layer = partial(clipped_linear, clipped=settings.get("use_clipped_linears", False))
-    tables = patches.rotary((patches.x, patches.y), head // 4, rope_theta(settings, 100.0), groups=2)
-    norm, act = partial(rms_norm, eps=eps), activation(settings, "hidden_activation", "gelu_pytorch_tanh")
+    theta, act = rope_theta(settings, 100.0), activation(settings, "hidden_activation", "gelu_pytorch_tanh")
+    g.depends_on(heads=heads, act=act.name, eps=eps, rope_theta=theta)
+    norm, tables = partial(rms_norm, eps=eps), patches.rotary((patches.x, patches.y), head // 4, theta, groups=2)
 
     def attention(x: Node, w: Weights) -> Node:
         q, k, v = (split_heads(layer(x, w["self_attn"][f"{name}_proj"], heads * head), heads) for name in "qkv")
@@ -79,8 +81,8 @@ def _block(settings: Settings, patches: Patches) -> Block:
 
 
 def audio(config: Config, g: Builder) -> Node:
-    x = g.output("features", Conformer(config).encode(g, g.weights("model.audio_tower")))
-    return project(config, x, config.model.section("audio_config"), g.weights("model.embed_audio"))
+    x = g.features(Conformer(config).encode(g, g.weights("model.audio_tower")))
+    return project(config, g, x, config.model.section("audio_config"), "model.embed_audio")
 
 
 def pixels(config: Config, patches: Patches, video: bool) -> Node:
@@ -88,12 +90,12 @@ def pixels(config: Config, patches: Patches, video: bool) -> Node:
     return patches.pixels(settings, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0), normalize=video)
 
 
-def project(config: Config, x: Node, settings: Settings, w: Weights) -> Node:
-    x = ops.rms_norm(x, settings.positive("rms_norm_eps", 1e-6))
-    return linear(x, w["embedding_projection"], lm_width(config, 2304), bias=False)
+def project(config: Config, g: Builder, x: Node, settings: Settings, prefix: str) -> Node:
+    g.depends_on(eps=(eps := settings.positive("rms_norm_eps", 1e-6)))
+    return linear(ops.rms_norm(x, eps), g.weights(prefix)["embedding_projection"], lm_width(config, 2304), bias=False)
 
 
-def _fitter(config: Config, settings: Settings, default_budget: int) -> Callable[[View], View]:
+def _fitter(config: Config, settings: Settings, default_budget: int) -> tuple[Callable[[View], View], Sizing]:
     """Scale a picture, up or down, to the most whole tokens within the budget."""
     tower = config.model.section("vision_config")
     patch, pool = tower.positive("patch_size", 16), tower.positive("pooling_kernel_size", 3)
@@ -109,23 +111,17 @@ def _fitter(config: Config, settings: Settings, default_budget: int) -> Callable
             rows, columns = (strip, 1) if rows else (1, strip)
         return picture.resize(rows * token, columns * token, filter)
 
-    return fit
+    return fit, {"max_soft_tokens": budget, "filter": filter}
 
 
 def cutter(config: Config) -> Cutter:
-    fit = _fitter(config, config.image, 280)
-    return lambda picture: Cut((fit(picture),))
+    return Cutter.whole(*_fitter(config, config.image, 280))
 
 
 def sampler(config: Config) -> Sampler:
-    fit, most = _fitter(config, config.video, 70), config.video.positive("num_frames", 32)
+    (fit, sizing), most = _fitter(config, config.video, 70), config.video.positive("num_frames", 32)
     config.video.require(do_sample_frames=True, fps=None)
-
-    def pick(frames: int, duration: float) -> list[int]:
-        count = min(most, frames)
-        return [number * frames // count for number in range(count)]
-
-    return Sampler(pick, lambda frame, count: fit(frame))
+    return Sampler(lambda frames, _: evenly(most, frames), lambda frame, _: fit(frame), {**sizing, "num_frames": most})
 
 
 @dataclass(frozen=True)
@@ -189,6 +185,7 @@ class AudioStock(Stock):
 
 
 FAMILY = Family(
+    ("gemma4",),
     image=Encoder(vision, cutter, "vision_config", ("max_soft_tokens",)),
     video=Encoder(partial(vision, video=True), sampler, "vision_config", ("max_soft_tokens", "num_frames")),
     audio=Encoder(audio, lambda config: Conformer(config).windows(), "audio_config", stock=AudioStock),

@@ -22,15 +22,14 @@ def vision(config: Config, g: Builder, video: bool = False) -> Node:
     x = layer_norm(linear(x, w["patch_dense"], width), w["patch_ln2"])
     for axis, place in enumerate((patches.x, patches.y)):
         x = x + patches.lookup(ops.narrow(table, 1, axis, 1).reshape(-1, width), place)
-    x = g.output("features", layer_norm(x, w["pos_norm"]))
-    return project(config, x, settings, g.weights("model.embed_vision"))
+    x = g.features(layer_norm(x, w["pos_norm"]), patches.grid)
+    return g.tokens(project(config, g, x, settings, "model.embed_vision"), patches.grid)
 
 
 def audio(config: Config, g: Builder) -> Node:
     samples, frame = g.samples(), _frame(config)
     x = ops.frames(samples, samples.lengths, ceil_div(samples.lengths, frame), size=frame, hop=frame, pad=0)
-    x = g.output("features", x)
-    return project(config, x, config.model.section("audio_config"), g.weights("model.embed_audio"))
+    return project(config, g, g.features(x), config.model.section("audio_config"), "model.embed_audio")
 
 
 def _frame(config: Config) -> int:
@@ -45,12 +44,13 @@ def windows(config: Config) -> Windows:
 
 
 FAMILY = Family(
+    ("gemma4_unified",),
     image=Encoder(vision, cutter, "vision_config", ("max_soft_tokens",)),
     video=Encoder(partial(vision, video=True), sampler, "vision_config", ("max_soft_tokens", "num_frames")),
     audio=Encoder(audio, windows, "audio_config", stock=AudioStock),
     dialect=dialect,
     spellings=(
-        ("model.vision_embedder.", "model.embed_vision."),
-        ("model.embed_vision.", "model.embed_vision.multimodal_embedder."),
+        {"^model.vision_embedder.": "model.embed_vision."},
+        {"^model.embed_vision.": "model.embed_vision.multimodal_embedder."},
     ),
 )

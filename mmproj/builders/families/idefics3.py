@@ -15,7 +15,7 @@ from torch import Tensor
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import linear
-from mmproj.builders.layers.patches import Patches, resize_filter
+from mmproj.builders.layers.patches import resize_filter
 from mmproj.builders.towers.vit import Vit
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Modality, Settings
@@ -42,14 +42,17 @@ def _tile(config: Config, settings: Settings) -> tuple[int, int]:
 def vision(config: Config, g: Builder, video: bool = False) -> Node:
     settings, tower = config.video if video else config.image, _tower(config)
     _, covered = _tile(config, settings)
-    patches = Patches(g, tower.patch, merge=config.model.positive("scale_factor", 2))
+    patches = tower.patches(g, merge=config.model.positive("scale_factor", 2))
+    g.depends_on(tile=covered)
     slots = g.constant("position_slots", _slots(covered // tower.patch, tower.side))
     row, column = (ops.take(slots, place).after(patches.fixed(covered)) for place in (patches.y, patches.x))
 
-    x = tower.siglip(patches.pixels(settings), row * tower.side + column, g.weights("model.vision_model"))
-    g.output("features", patches.in_picture_order(x))
-    joined = x.reshape(-1, patches.merge**2 * x.width)
-    return linear(joined, g.weights("model.connector.modality_projection.proj"), lm_width(config, 4096), bias=False)
+    w = g.weights("model.vision_model")
+    x = tower.normed_blocks(tower.siglip_stem(patches.pixels(settings), row * tower.side + column, w), w)
+    g.features(patches.in_picture_order(x), patches.grid)
+    x = x.reshape(-1, patches.merge**2 * x.width)
+    x = linear(x, g.weights("model.connector.modality_projection.proj"), lm_width(config, 4096), bias=False)
+    return g.tokens(x, patches.block_grid)
 
 
 def _slots(patches: int, slots: int) -> np.ndarray:
@@ -94,11 +97,12 @@ def cutter(config: Config) -> Cutter:
             picture = picture.resize(rows * tile, columns * tile, filter)
         whole = picture.resize(tile, tile, filter).crop(0, 0, covered, covered)
         if rows * columns <= 1:
-            return Cut((whole,))
-        tiles = (picture.crop(y * tile, x * tile, covered, covered) for y in range(rows) for x in range(columns))
-        return Cut((*tiles, whole), (rows, columns))
+            return Cut({"whole": [whole]})
+        return Cut({"tile": picture.tiles(tile, covered), "whole": [whole]}, (rows, columns))
 
-    return cut
+    return Cutter(
+        cut, {"size": {"longest_edge": edge}, "do_image_splitting": splitting, "side": tile, "filter": filter}
+    )
 
 
 def sampler(config: Config) -> Sampler:
@@ -121,7 +125,7 @@ def sampler(config: Config) -> Sampler:
     def view(frame: View, count: int) -> View:
         return _scaled(frame, edge, filter).resize(tile, tile, filter).crop(0, 0, covered, covered)
 
-    return Sampler(pick, view)
+    return Sampler(pick, view, {"fps": rate, "num_frames": most, "longest_edge": edge, "side": tile, "filter": filter})
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:
@@ -182,5 +186,11 @@ def _in_words(number: int) -> str:
     return f"{_in_words(count)} {name}" + (f"{' and' if rest < 100 else ','} {_in_words(rest)}" if rest else "")
 
 
-IDEFICS3 = Family(image=Encoder(vision, cutter, "vision_config", ("do_image_splitting", "size")), dialect=dialect)
-SMOLVLM = replace(IDEFICS3, video=Encoder(partial(vision, video=True), sampler, "vision_config", ("fps", "num_frames")))
+IDEFICS3 = Family(
+    ("idefics3",), image=Encoder(vision, cutter, "vision_config", ("do_image_splitting", "size")), dialect=dialect
+)
+SMOLVLM = replace(
+    IDEFICS3,
+    model_types=("smolvlm",),
+    video=Encoder(partial(vision, video=True), sampler, "vision_config", ("fps", "num_frames")),
+)

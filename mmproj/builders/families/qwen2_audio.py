@@ -20,7 +20,7 @@ def _tower(config: Config) -> Speech:
 
 
 def audio(config: Config, g: Builder) -> Node:
-    tower, w, samples = _tower(config), g.weights("audio_tower"), g.samples()
+    tower, w, samples = _tower(config).declared(g), g.weights("audio_tower"), g.samples()
     span = tower.one_window(g, samples.lengths) * tower.window
     frames = ceil_div(samples.lengths, HOP)
     # The convolutions and the maximum see two frames of the padding, and silence is not zero in a log-mel.
@@ -28,7 +28,7 @@ def audio(config: Config, g: Builder) -> Node:
     x = tower.stem(mel, w, ceil_div(frames, 2))
     x = tower.blocks(x, w, x.lengths)
     x = ops.reduce(ops.frames(x, x.lengths, x.lengths // 2, size=2, hop=2, pad=0), 1, "mean")
-    x = g.output("features", layer_norm(x, w["layer_norm"]))
+    x = g.features(layer_norm(x, w["layer_norm"]))
     return linear(x, g.weights("multi_modal_projector.linear"), lm_width(config, 4096))
 
 
@@ -50,7 +50,8 @@ class _Stock(WindowedStock):
 
 
 FAMILY = Family(
+    ("qwen2_audio",),
     audio=Encoder(audio, lambda config: Windows(RATE, _tower(config).window), "audio_config", stock=_Stock),
     dialect=dialect,
-    spellings=(("", "model."),),
+    spellings=({"^": "model."},),
 )

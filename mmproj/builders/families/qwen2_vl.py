@@ -17,7 +17,7 @@ from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Sampler
+from mmproj.spec.geometry import Sampler, evenly
 
 _tower = partial(QwenVit, default_patch=14)
 
@@ -27,15 +27,17 @@ def qwen2(config: Config, g: Builder, video: bool = False) -> Node:
     settings, patches = tower.settings, tower.patches(g)
     width, act = settings.positive("embed_dim", 1280), activation(settings, "hidden_act", "quick_gelu")
     hidden = int(width * settings.positive("mlp_ratio", 4.0))
+    g.depends_on(act=act.name)
 
     x = tower.embed(patches, w, width, CLIP_MEAN, CLIP_STD, bias=False)
     block = Block(partial(layer_norm, eps=1e-6), tower.attention(patches, x.lengths), plain_mlp(hidden, act))
     for number in range(settings.positive("depth", 32)):
         x = block(x, w["blocks"][number])
-    g.output("features", patches.in_picture_order(x))
+    g.features(patches.in_picture_order(x), patches.grid)
 
     x = tower.merged(layer_norm(x, w["merger.ln_q"], 1e-6))
-    return mlp(x, w["merger.mlp.0"], w["merger.mlp.2"], x.width, settings.positive("hidden_size", 3584), gelu)
+    x = mlp(x, w["merger.mlp.0"], w["merger.mlp.2"], x.width, settings.positive("hidden_size", 3584), gelu)
+    return g.tokens(x, patches.block_grid)
 
 
 def qwen2_5(config: Config, g: Builder, video: bool = False) -> Node:
@@ -45,31 +47,32 @@ def qwen2_5(config: Config, g: Builder, video: bool = False) -> Node:
     act, full = activation(settings, "hidden_act", "silu"), settings.get("fullatt_block_indexes", (7, 15, 23, 31))
     window = settings.positive("window_size", 112) // tower.merge // tower.patch
     patches = tower.patches(g, window)
+    g.depends_on(act=act.name, window=window, full_attention=sorted(set(full)))
 
     x = tower.embed(patches, w, width, CLIP_MEAN, CLIP_STD, bias=False)
     for number in range(settings.positive("depth", 32)):
         attention = tower.attention(patches, x.lengths if number in full else patches.windows(window))
         x = Block(rms_norm, attention, gated_mlp(hidden, act))(x, w["blocks"][number])
-    g.output("features", patches.in_picture_order(x))
+    g.features(patches.in_picture_order(x), patches.grid)
 
     x = patches.in_picture_order(tower.merged(rms_norm(x, w["merger.ln_q"])))
-    return mlp(x, w["merger.mlp.0"], w["merger.mlp.2"], x.width, settings.positive("out_hidden_size", 3584), gelu)
+    x = mlp(x, w["merger.mlp.0"], w["merger.mlp.2"], x.width, settings.positive("out_hidden_size", 3584), gelu)
+    return g.tokens(x, patches.block_grid)
 
 
 def sampler(config: Config) -> Sampler:
     tower = _tower(config, video=True)
     # The model's makers take 2 frames a second. transformers takes all, and says so in each checkpoint that it saves.
-    fit, frame_count = tower.fitter(128 * 28**2, 768 * 28**2), tower.frame_count(obeys_file=False)
+    (fit, area), (frame_count, pace) = tower.fitter(128 * 28**2, 768 * 28**2), tower.frame_count(obeys_file=False)
     if "num_frames" in config.video and config.video.positive("num_frames", 1) % tower.group:
         raise config.video.refusal("num_frames", f"this model takes frames in groups of {tower.group}")
 
     def pick(frames: int, duration: float) -> Sequence[int]:
         if frame_count is None:
             return range(frames)
-        count = int(frame_count(frames, duration) // tower.group) * tower.group or frames
-        return [number * frames // count for number in range(count)]
+        return evenly(int(frame_count(frames, duration) // tower.group) * tower.group or frames, frames)
 
-    return Sampler(pick, lambda frame, count: fit(frame, frame.size, 1), tower.group)
+    return Sampler(pick, lambda frame, count: fit(frame, frame.size, 1), {**area, **pace}, tower.group)
 
 
 @dataclass(frozen=True)
@@ -101,13 +104,14 @@ def dialect(config: Config, spell: Speller) -> Dialect:
     return Dialect(placeholders(config, spell), kind(merge=tower.merge, group=tower.group))
 
 
-def _family(vision: Callable[..., Node]) -> Family:
+def _family(model_type: str, vision: Callable[..., Node]) -> Family:
     return Family(
+        (model_type,),
         image=Encoder(vision, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS),
         video=Encoder(partial(vision, video=True), sampler, "vision_config", VIDEO_OPTIONS),
         dialect=dialect,
-        spellings=(("", "model."),),
+        spellings=({"^": "model."},),
     )
 
 
-QWEN2, QWEN2_5 = _family(qwen2), _family(qwen2_5)
+QWEN2, QWEN2_5 = _family("qwen2_vl", qwen2), _family("qwen2_5_vl", qwen2_5)

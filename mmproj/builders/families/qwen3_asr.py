@@ -44,7 +44,9 @@ def _chunking(config: Config) -> tuple[int, int]:
 
 def audio(config: Config, g: Builder) -> Node:
     settings, (chunk, block), clips = _settings(config), _chunking(config), g.excerpts(step=HOP)
-    tower = Speech.read(settings, width=1024, depth=24, heads=16)
+    tower = Speech.read(settings, width=1024, depth=24, heads=16).declared(g)
+    least = config.audio.get("min_length", 8000)
+    g.depends_on(chunk=chunk, block=block, bands=tower.bands, min_length=least)
     if "thinker_config" in config.model:
         w = g.weights("thinker.audio_tower")
         projector = w["proj1"], w["proj2"]
@@ -53,7 +55,7 @@ def audio(config: Config, g: Builder) -> Node:
         projector = g.weights("model.multi_modal_projector.linear_1"), g.weights("model.multi_modal_projector.linear_2")
 
     # A short clip is padded with silence; the last excerpt of a long one is not.
-    shortest = ops.clamp(1 - clips.lead, low=0) * config.audio.get("min_length", 8000)
+    shortest = ops.clamp(1 - clips.lead, low=0) * least
     span = ops.clamp(clips.samples.lengths, low=shortest)
     frames = (span - clips.lead - clips.trail) // HOP
     mel = centred_log_mel(g, config.audio, tower.bands, clips.samples, span, frames, clips.lead)
@@ -64,7 +66,7 @@ def audio(config: Config, g: Builder) -> Node:
     x = (x + g.constant("positions", sinusoids(steps, tower.width))).reshape(-1, tower.width)
     x = rows_of(x, frames // chunk * steps + ceil_div(frames % chunk, 8))
     x = tower.blocks(x, w, blocks_of(x.lengths, block * steps), whisper=False)
-    x = g.output("features", layer_norm(x, w["ln_post"]))
+    x = g.features(layer_norm(x, w["ln_post"]))
     return mlp(x, *projector, tower.width, settings.positive("output_dim", 3584), tower.act)
 
 
@@ -93,4 +95,4 @@ class _Stock(Stock):
         return {"input_features": mel["input_features"], "input_features_mask": mel["attention_mask"]}
 
 
-FAMILY = Family(audio=Encoder(audio, windows, section=None, stock=_Stock), dialect=dialect)
+FAMILY = Family(("qwen3_asr",), audio=Encoder(audio, windows, section=None, stock=_Stock), dialect=dialect)

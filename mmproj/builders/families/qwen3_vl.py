@@ -15,8 +15,9 @@ from mmproj.builders.family import Encoder, Family
 from mmproj.builders.grid_handoff import GridHandoff
 from mmproj.builders.layers import Block, activation, gelu, layer_norm, mlp, plain_mlp
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF, Patches
+from mmproj.builders.layers.resampling import bilinear, neighbours
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit, placeholders
-from mmproj.hir import Node, ops
+from mmproj.hir import Node, Role, ops
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
@@ -32,6 +33,7 @@ def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> 
     width, hidden = settings.positive("hidden_size", 1152), settings.positive("intermediate_size", 4304)
     act = activation(settings, "hidden_act", "gelu_pytorch_tanh")
     taps = settings.get("deepstack_visual_indexes", (8, 16, 24)) if deepstack else ()
+    g.depends_on(act=act.name, deepstack=taps)
 
     def project(x: Node, w: Weights) -> Node:
         return mlp(x, w["linear_fc1"], w["linear_fc2"], x.width, settings.positive("out_hidden_size", 3584), gelu)
@@ -46,31 +48,25 @@ def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> 
         x = block(x, w["blocks"][number])
         if number in taps:
             merger = w["deepstack_merger_list"][taps.index(number)]
-            g.output(f"deepstack.{number}", project(layer_norm(tower.merged(x), merger["norm"], 1e-6), merger))
-    g.output("features", patches.in_picture_order(x))
-    return project(tower.merged(layer_norm(x, w["merger.norm"], 1e-6)), w["merger"])
+            level = project(layer_norm(tower.merged(x), merger["norm"], 1e-6), merger)
+            g.output(f"deepstack.{number}", level, Role.LEVEL)
+    g.features(patches.in_picture_order(x), patches.grid)
+    return g.tokens(project(tower.merged(layer_norm(x, w["merger.norm"], 1e-6)), w["merger"]), patches.block_grid)
 
 
 def _stretched(table: Node, patches: Patches) -> Node:
     """A square table sampled bilinearly at each patch, with its corners on the picture's."""
     side = math.isqrt(table.extent(0))
-
-    def neighbours(place: Node, count: Node) -> list[tuple[Node, Node]]:
-        scaled, steps = place * (side - 1), patches.each(ops.clamp(count - 1, low=1))
-        share = (scaled % steps).to(torch.float32) / steps.to(torch.float32)
-        return [(scaled // steps, 1 - share), (ops.clamp(scaled // steps + 1, high=side - 1), share)]
-
-    first, *others = (
-        ops.take(table, row * side + column) * (row_share * column_share).reshape(-1, 1)
-        for row, row_share in neighbours(patches.y, patches.rows)
-        for column, column_share in neighbours(patches.x, patches.columns)
+    rows, columns = (
+        neighbours(place, patches.each(count), ops.ones(place) * side, align_corners=True)
+        for place, count in ((patches.y, patches.rows), (patches.x, patches.columns))
     )
-    return sum(others, first)
+    return bilinear(table, rows, columns, lambda row, column: row * side + column)
 
 
 def sampler(config: Config) -> Sampler:
     tower = _tower(config, video=True)
-    fit, frame_count = tower.fitter(128 * 32**2, 768 * 32**2), tower.frame_count(obeys_file=True)
+    (fit, area), (frame_count, pace) = tower.fitter(128 * 32**2, 768 * 32**2), tower.frame_count(obeys_file=True)
 
     def pick(frames: int, duration: float) -> Sequence[int]:
         count = int(frame_count(frames, duration)) if frame_count else frames
@@ -82,7 +78,7 @@ def sampler(config: Config) -> Sampler:
         sides = int(frame.height * growth), int(frame.width * growth)
         return fit(frame, sides, math.ceil(count / tower.group) * tower.group)
 
-    return Sampler(pick, view, tower.group)
+    return Sampler(pick, view, {**area, **pace}, tower.group)
 
 
 @dataclass(frozen=True)
@@ -127,9 +123,10 @@ class _Stock(Stock):
         return list(map(joined, [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]))
 
 
-def _family(deepstack: bool, first_id: int) -> Family:
+def _family(model_type: str, deepstack: bool, first_id: int) -> Family:
     still = partial(vision, deepstack=deepstack)
     return Family(
+        (model_type, f"{model_type}_moe"),
         image=Encoder(
             still, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS, stock=_Stock
         ),
@@ -138,4 +135,5 @@ def _family(deepstack: bool, first_id: int) -> Family:
     )
 
 
-QWEN3, QWEN3_5 = _family(deepstack=True, first_id=151_652), _family(deepstack=False, first_id=248_053)
+QWEN3 = _family("qwen3_vl", deepstack=True, first_id=151_652)
+QWEN3_5 = _family("qwen3_5", deepstack=False, first_id=248_053)

@@ -6,7 +6,7 @@ from mmproj.builders.layers import ceil_div
 from mmproj.builders.layers.patches import Patches
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
-from mmproj.spec.geometry import Cut, Cutter, Windows
+from mmproj.spec.geometry import Cutter, Windows
 
 MODEL_TYPE = "mmproj_raw"
 
@@ -27,17 +27,17 @@ def raw_frames(frame: int = 640, rate: int = 16_000) -> Config:
 
 def vision(config: Config, g: Builder) -> Node:
     patches = Patches(g, config.model.section("vision_config").positive("patch_size", 16))
-    return g.output("features", patches.pixels(config.image))
+    return g.tokens(g.features(patches.pixels(config.image), patches.grid), patches.grid)
 
 
 def cutter(config: Config) -> Cutter:
     side = config.model.section("vision_config").positive("image_size", 224)
-    return lambda picture: Cut((picture.resize(side, side, "bicubic"),))
+    return Cutter.whole(lambda picture: picture.resize(side, side, "bicubic"), {"side": side})
 
 
 def audio(config: Config, g: Builder) -> Node:
     samples, frame = g.samples(), config.model.section("audio_config").positive("frame", 640)
-    return g.output("features", ops.frames(samples, samples.lengths, ceil_div(samples.lengths, frame), frame, frame, 0))
+    return g.features(ops.frames(samples, samples.lengths, ceil_div(samples.lengths, frame), frame, frame, 0))
 
 
 def windows(config: Config) -> Windows:
@@ -45,4 +45,6 @@ def windows(config: Config) -> Windows:
     return Windows(settings.positive("sampling_rate", 16_000), 750 * settings.positive("frame", 640))
 
 
-FAMILY = Family(image=Encoder(vision, cutter, "vision_config"), audio=Encoder(audio, windows, "audio_config"))
+FAMILY = Family(
+    (MODEL_TYPE,), image=Encoder(vision, cutter, "vision_config"), audio=Encoder(audio, windows, "audio_config")
+)

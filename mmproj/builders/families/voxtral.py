@@ -21,16 +21,17 @@ def _tower(config: Config) -> Speech:
 
 
 def audio(config: Config, g: Builder) -> Node:
-    tower, w, clips = _tower(config), g.weights("audio_tower"), g.excerpts(step=HOP)
+    tower, w, clips = _tower(config).declared(g), g.weights("audio_tower"), g.excerpts(step=HOP)
     one = tower.one_window(g, clips.body)
     # Only the clip's own end is reflected: after any other window comes more of the padded clip.
     span = clips.lead + one * tower.window + clips.trail + ops.clamp(clips.trail, high=1) * CONTEXT
     mel = centred_log_mel(g, config.audio, tower.bands, clips.samples, span, one * 2 * tower.steps, clips.lead)
     x = tower.stem(mel, w, one * tower.steps)
-    x = g.output("features", layer_norm(tower.blocks(x, w, x.lengths), w["layer_norm"]))
+    x = g.features(layer_norm(tower.blocks(x, w, x.lengths), w["layer_norm"]))
 
     w, width = g.weights("multi_modal_projector"), lm_width(config, 3072)
     act = activation(config.model, "projector_hidden_act", "gelu")
+    g.depends_on(projector_act=act.name)
     return mlp(x.reshape(-1, tower.hidden), w["linear_1"], w["linear_2"], width, width, act, bias=False)
 
 
@@ -71,9 +72,10 @@ class _Stock(Stock):
 
 
 FAMILY = Family(
+    ("voxtral",),
     audio=Encoder(
         audio, lambda config: Windows(RATE, _tower(config).window, CONTEXT, CONTEXT), "audio_config", stock=_Stock
     ),
     dialect=dialect,
-    spellings=(("", "model."),),
+    spellings=({"^": "model."},),
 )

@@ -17,13 +17,17 @@ def _tower(config: Config) -> Speech:
 
 
 def audio(config: Config, g: Builder) -> Node:
-    tower, w, samples = _tower(config), g.weights("model.encoder"), g.samples()
+    tower, w, samples = _tower(config).declared(g), g.weights("model.encoder"), g.samples()
     one = tower.one_window(g, samples.lengths)
     mel = centred_log_mel(g, config.audio, tower.bands, samples, span=one * tower.window, counts=one * 2 * tower.steps)
     x = tower.stem(mel, w, one * tower.steps)
     x, heard = tower.blocks(x, w, x.lengths), ceil_div(samples.lengths, 2 * HOP)
-    trimmed = g.output("features", layer_norm(rows_of(x, heard), w["layer_norm"]))
+    trimmed = g.features(layer_norm(rows_of(x, heard), w["layer_norm"]))
     return trimmed if config.audio.get("trim_padding", False) else layer_norm(x, w["layer_norm"])
+
+
+def windows(config: Config) -> Windows:
+    return Windows(RATE, _tower(config).window, sizing={"trim_padding": config.audio.get("trim_padding", False)})
 
 
 class _Stock(WindowedStock):
@@ -33,12 +37,7 @@ class _Stock(WindowedStock):
 
 
 FAMILY = Family(
-    audio=Encoder(
-        audio,
-        lambda config: Windows(RATE, _tower(config).window),
-        section=None,
-        options=("trim_padding",),
-        stock=_Stock,
-    ),
-    spellings=(("model.", ""),),
+    ("whisper",),
+    audio=Encoder(audio, windows, section=None, options=("trim_padding",), stock=_Stock),
+    spellings=({"^model.": ""},),
 )

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.layers.common import ceil_div, rows_of, zero_padded
-from mmproj.hir import Node, ops
+from mmproj.hir import Node, Role, ops
 from mmproj.spec.config import Settings
 
 Array = NDArray[np.floating[Any]]
@@ -45,8 +45,8 @@ def centred_log_mel(
 ) -> Node:
     """Whisper's spectrogram: `counts` frames of each item, which is first zero-padded to `span` samples.
 
-    With `lead`, items are excerpts: that much context is dropped, and the maximum is named "peak", so that a
-    caller can replace it with the whole clip's.
+    With `lead`, items are excerpts: that much context is dropped, and the maximum is declared as the peak, so that a
+    front end can replace it with the whole clip's.
     """
     settings.require(sampling_rate=RATE, hop_length=HOP, n_fft=POINTS, feature_size=bands, dither=0, padding_value=0)
     edges = slaney_edges(bands, RATE / 2)
@@ -62,6 +62,6 @@ def centred_log_mel(
 
     peak = ops.item_max(level, counts)
     if lead is not None:
-        g.output("peak", peak)
+        g.output("peak", peak, Role.PEAK)
     item = ops.spread(ops.starts(ops.ones(counts)), counts)
     return (ops.clamp(level, low=ops.take(peak - 8, item).reshape(-1, 1)) + 4) / 4

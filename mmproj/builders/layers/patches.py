@@ -33,7 +33,9 @@ class Patches:
         self._rows, self._columns = height // block, width // block
         self._blocks = self._rows * self._columns
         self.rows, self.columns = self._rows * merge, self._columns * merge
+        self.grid, self.block_grid = grid_of(self.rows, self.columns), grid_of(self._rows, self._columns)
         self.lengths = self._blocks * merge**2
+        g.depends_on(patch=side, merge=merge, frames=frames)
         row, column = self._block_places()
         inner = ops.arange(merge**2)
         self.y = (row.reshape(-1, 1) * merge + inner // merge).reshape(-1)
@@ -59,8 +61,10 @@ class Patches:
         scale = np.full(3, settings.positive("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1.0)
         shift = np.zeros(3)
         if settings.get("do_normalize", normalize):
-            deviation = _per_channel(settings, "image_std", std)
-            scale, shift = scale / deviation, _per_channel(settings, "image_mean", mean) / deviation
+            deviation = per_channel(settings, "image_std", std)
+            scale, shift = scale / deviation, per_channel(settings, "image_mean", mean) / deviation
+        # Files write the same constants with more or fewer digits.
+        self.g.depends_on(pixel_scale=_rounded(scale), pixel_shift=_rounded(shift))
         repeats = self.frames * self.side**2
         x = self._gather().to(torch.float32) * self.g.constant("pixel_scale", np.tile(scale, repeats))
         return x - self.g.constant("pixel_shift", np.tile(shift, repeats)) if shift.any() else x
@@ -115,7 +119,17 @@ class Patches:
         return ops.take(x, ops.argsort(place))
 
 
-def _per_channel(settings: Settings, key: str, default: Colour) -> np.ndarray:
+def grid_of(rows: Node, columns: Node) -> Node:
+    """[pieces, 2], as a builder declares a grid."""
+    return ops.concat(1, rows.reshape(-1, 1), columns.reshape(-1, 1))
+
+
+def _rounded(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.6g}") for value in values]
+
+
+def per_channel(settings: Settings, key: str, default: Colour) -> np.ndarray:
+    """A setting that has a number for each of red, green and blue."""
     if len(values := settings.get(key, default)) != 3:
         raise settings.refusal(key, "it needs one number for each of red, green and blue")
     return np.array(values)

@@ -31,6 +31,7 @@ class Conformer:
         self.heads, self.kernel = tower.positive("num_attention_heads", 8), tower.positive("conv_kernel_size", 5)
         self.eps, self.act = tower.positive("rms_norm_eps", 1e-6), activation(tower, "hidden_act", "silu")
         self.layer = partial(clipped_linear, clipped=tower.get("use_clipped_linears", True))
+        self.residual_weight, self.cap = tower.get("residual_weight", 0.5), tower.positive("attention_logit_cap", 50.0)
         # A row sees itself and the rows before it: one fewer in all than the setting says.
         self.window = tower.positive("attention_context_left", 13) - 1
         if tower.positive("attention_chunk_size", 12) != self.window:
@@ -49,6 +50,8 @@ class Conformer:
         return Windows(self.rate, 8 * context * self.token, context * self.token, edge * self.token)
 
     def encode(self, g: Builder, w: Weights) -> Node:
+        g.depends_on(heads=self.heads, act=self.act.name, eps=self.eps, window=self.window)
+        g.depends_on(residual_weight=self.residual_weight, attention_logit_cap=self.cap)
         clips = g.excerpts(step=self.token)
         x = self._subsample(self._log_mel(g, clips.samples), w["subsample_conv_projection"])
         distances = g.constant("distances", sinusoids(self.window, self.width))
@@ -67,11 +70,13 @@ class Conformer:
         points = 2 ** (math.ceil(math.log2(self.frame)) + settings.get("fft_overdrive", False))
         low, high = settings.get("min_frequency", 0.0), settings.get("max_frequency", 8000.0)
         filters = triangles(htk_edges(settings.positive("feature_size", 128), low, high), points, self.rate)
+        floor = settings.get("mel_floor", 1e-3)
+        g.depends_on(frame=self.frame, hop=self.hop, points=points, mel=(len(filters.T), low, high, floor))
         # A frame exists only once the sample after its last one does.
         counts = ops.clamp((samples.lengths + pad - self.frame - 1) // self.hop + 1, low=0)
         x = ops.frames(samples, samples.lengths, counts, self.frame, self.hop, pad)
         magnitude = ops.sqrt(ops.power(x * g.constant("hann", hann(self.frame)), points))
-        return ops.log(ops.matmul(magnitude, g.constant("mel_filters", filters)) + settings.get("mel_floor", 1e-3))
+        return ops.log(ops.matmul(magnitude, g.constant("mel_filters", filters)) + floor)
 
     def _subsample(self, mel: Node, w: Weights) -> Node:
         x = mel.reshape(-1, mel.width, 1)
@@ -87,15 +92,14 @@ class Conformer:
     def _feed_forward(self, x: Node, w: Weights) -> Node:
         y = self.act(self.layer(rms_norm(x, w["pre_layer_norm"]), w["ffw_layer_1"], 4 * self.width))
         y = rms_norm(self.layer(y, w["ffw_layer_2"], self.width), w["post_layer_norm"])
-        return x + y * self.settings.get("residual_weight", 0.5)
+        return x + y * self.residual_weight
 
     def _attend(self, x: Node, w: Weights, distances: Node) -> Node:
         q, k, v = (self.layer(x, w[f"{name}_proj"], self.width).to(torch.float32) for name in "qkv")
         relative = linear(distances, w["relative_k_proj"], self.width, bias=False)
         q, k, v, relative = (split_heads(value, self.heads) for value in (q, k, v, relative))
         q = q * (ops.softplus(w["per_dim_scale"](q.width)) / (math.sqrt(q.width) * math.log(2)))
-        cap = self.settings.positive("attention_logit_cap", 50.0)
-        y = ops.local_attention(q, k * math.log2(1 + math.e), v, relative, ops.positions(x.lengths), cap)
+        y = ops.local_attention(q, k * math.log2(1 + math.e), v, relative, ops.positions(x.lengths), self.cap)
         return self.layer(y.reshape(-1, self.width), w["post"], self.width)
 
     def _convolve(self, x: Node, w: Weights) -> Node:

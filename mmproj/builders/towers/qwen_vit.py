@@ -12,7 +12,7 @@ from mmproj.errors import MediaError
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Placeholder, Speller
-from mmproj.spec.geometry import Cut, Cutter, View
+from mmproj.spec.geometry import Cutter, Sizing, View
 
 AREA_OPTIONS = ("min_pixels", "max_pixels")
 VIDEO_OPTIONS = (*AREA_OPTIONS, "fps", "num_frames", "do_sample_frames")
@@ -28,6 +28,7 @@ class QwenVit:
         self.processor.require(patch_size=self.patch, merge_size=self.merge, temporal_patch_size=self.group)
 
     def patches(self, g: Builder, window: int | None = None) -> Patches:
+        g.depends_on(heads=self.heads, rope_theta=rope_theta(self.settings, 1e4))
         return Patches(g, self.patch, self.merge, self.group if self.video else 1, window)
 
     def embed(self, patches: Patches, w: Weights, width: int, mean: Colour, std: Colour, bias: bool) -> Node:
@@ -49,7 +50,7 @@ class QwenVit:
     def merged(self, x: Node) -> Node:
         return x.reshape(-1, self.merge**2 * x.width)
 
-    def fitter(self, least: int, most: int) -> Callable[[View, tuple[int, int], int], View]:
+    def fitter(self, least: int, most: int) -> tuple[Callable[[View, tuple[int, int], int], View], Sizing]:
         """Resize a picture as if it had the given sides, so that `frames` of it have an area within the bounds."""
         settings, token = self.processor.or_refuse(), self.patch * self.merge
         size, filter = settings.section("size"), resize_filter(settings, 3)
@@ -69,13 +70,13 @@ class QwenVit:
                 rows, columns = (math.ceil(side * math.sqrt(least / area) / token) for side in sides)
             return picture.resize(rows * token, columns * token, filter)
 
-        return fit
+        return fit, {"min_pixels": least, "max_pixels": most, "filter": filter}
 
     def cutter(self) -> Cutter:
-        fit = self.fitter(56**2, 1280 * 28**2)
-        return lambda picture: Cut((fit(picture, picture.size, 1),))
+        fit, sizing = self.fitter(56**2, 1280 * 28**2)
+        return Cutter.whole(lambda picture: fit(picture, picture.size, 1), sizing)
 
-    def frame_count(self, obeys_file: bool) -> Callable[[int, float], float] | None:
+    def frame_count(self, obeys_file: bool) -> tuple[Callable[[int, float], float] | None, Sizing]:
         """How many frames to sample from a video, or None for all. Only with `obeys_file` can a checkpoint say all."""
         settings = self.processor
         given = [key for key in ("fps", "num_frames") if key in settings.options]
@@ -85,15 +86,16 @@ class QwenVit:
             if not settings.get("do_sample_frames", True):
                 if given:
                     raise settings.refusal(given[0], "it has no effect with video_do_sample_frames=False")
-                return None
+                return None, {"do_sample_frames": False}
         elif obeys_file and not given and "num_frames" not in settings and not settings.get("do_sample_frames", True):
-            return None
+            return None, {"do_sample_frames": False}
         if "num_frames" in settings and given != ["fps"]:
             wanted = settings.positive("num_frames", 1)
-            return lambda frames, duration: min(wanted, frames)
+            return lambda frames, duration: min(wanted, frames), {"do_sample_frames": True, "num_frames": wanted}
         rate = settings.positive("fps", 2.0)
         least, most = settings.positive("min_frames", 4), settings.positive("max_frames", 768)
-        return lambda frames, duration: min(max(duration * rate, least), most, frames)
+        sizing = {"do_sample_frames": True, "fps": rate, "min_frames": least, "max_frames": most}
+        return lambda frames, duration: min(max(duration * rate, least), most, frames), sizing
 
 
 def placeholders(config: Config, spell: Speller, first_id: int = 151_652) -> dict[str, Placeholder]:

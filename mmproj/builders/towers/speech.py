@@ -59,6 +59,11 @@ class Speech(NamedTuple):
         """The samples in one window."""
         return self.steps * 2 * HOP
 
+    def declared(self, g: Builder) -> "Speech":
+        """This tower, once the builder knows its settings."""
+        g.depends_on(heads=self.heads, act=self.act.name)
+        return self
+
     def one_window(self, g: Builder, lengths: Node) -> Node:
         """A 1 for each item, once it is known to fit a window."""
         fits = g.guard(lengths <= self.window, f"a window holds {self.window} samples; cut longer clips into windows")

@@ -35,7 +35,7 @@ def pulse(module: Module) -> Module:
             except GraphError as error:
                 name = f"%{module.nodes.index(node)} ({node.op.name})"
                 raise GraphError(f"this graph cannot stream: node {name} {error}") from None
-    return replace(module, outputs={"embeddings": moved[module.output], **pulser.state})
+    return replace(module, outputs={module.main: moved[module.output], **pulser.state}, roles={})
 
 
 class _Pulser:

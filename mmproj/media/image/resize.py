@@ -51,9 +51,20 @@ def _all_rendered(pixels: Any, views: Sequence[View], resize: Callable[..., Any]
 def _rendered(pixels: Any, view: View, done: dict[View, Any], resize: Callable[..., Any]) -> Any:
     if view.source is not None and view not in done:
         source, (top, left) = _rendered(pixels, view.source, done, resize), view.corner
-        crop = source[top : top + view.height, left : left + view.width]
-        done[view] = resize(source, view.size, view.filter) if view.filter else crop
+        if view.filter:
+            done[view] = resize(source, view.size, view.filter)
+        elif view.fill:
+            done[view] = _padded(source, view) if isinstance(source, Tensor) else _padded(rgb(source), view).numpy()
+        else:
+            done[view] = source[top : top + view.height, left : left + view.width]
     return done.get(view, pixels)
+
+
+def _padded(pixels: Any, view: View) -> Tensor:
+    source, (top, left) = torch.as_tensor(pixels)[..., :3], view.corner
+    canvas = source.new_tensor(view.fill).repeat(*view.size, 1)
+    canvas[top : top + source.shape[0], left : left + source.shape[1]] = source
+    return canvas
 
 
 def _resized(pixels: Pixels, size: tuple[int, int], filter: str) -> Pixels:

@@ -12,6 +12,7 @@ from mmproj.media.image.pixels import Pixels, rgb
 from mmproj.media.image.reading import ImageSource, as_image, image_size, read_image
 from mmproj.media.source import File, blaming, is_file, name_of, opened
 from mmproj.media.video.animation import Animation, holds_animation
+from mmproj.spec.geometry import evenly
 
 VideoSource = File | tuple[Sequence[ImageSource] | Any, float]
 
@@ -109,11 +110,9 @@ def load_video(source: VideoSource, frames: int = 32) -> Video:
     with blaming(name_of(source)), open_video(source) as footage:
         if frames < 1:
             raise MediaError(f"cannot take {frames} frames")
-        total = len(footage.times)
-        count = min(frames, total)
-        indices = shown_at(footage, [number * total // count for number in range(count)])
-        check_sampled(count, *footage.size, "ask for fewer")
-        pixels = np.empty((count, *footage.size, 3), np.uint8)
+        indices = shown_at(footage, evenly(frames, len(footage.times)))
+        check_sampled(len(indices), *footage.size, "ask for fewer")
+        pixels = np.empty((len(indices), *footage.size, 3), np.uint8)
         for slot, frame in zip(pixels, footage.read(indices), strict=True):
             slot[...] = rgb(frame)
         return Video(pixels, tuple(footage.times[index] for index in indices), footage.duration)

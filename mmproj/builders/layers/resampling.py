@@ -1,0 +1,45 @@
+"""Resampling a grid of rows, such as a table of positions or a picture's tokens."""
+
+from collections.abc import Callable
+
+import torch
+
+from mmproj.hir import Node, ops
+
+Taps = list[tuple[Node, Node]]
+"""Along one axis: the old places that each new one draws on, and the share of each."""
+
+
+def neighbours(place: Node, count: Node, old_count: Node, align_corners: bool = False) -> Taps:
+    """The two old places around each of `count` new ones, as torch's bilinear interpolation finds them."""
+    if align_corners:
+        scaled, steps = place * (old_count - 1), ops.clamp(count - 1, low=1)
+    else:
+        scaled, steps = ops.clamp((2 * place + 1) * old_count - count, low=0), 2 * count
+    share = (scaled % steps).to(torch.float32) / steps.to(torch.float32)
+    return [(scaled // steps, 1 - share), (ops.clamp(scaled // steps + 1, high=old_count - 1), share)]
+
+
+def bilinear(x: Node, rows: Taps, columns: Taps, index: Callable[[Node, Node], Node]) -> Node:
+    """The weighted sum of four rows of x. `index` says where in x a place of the old grid lies."""
+    first, *others = (
+        ops.take(x, index(row, column)) * (row_share * column_share).reshape(-1, 1)
+        for row, row_share in rows
+        for column, column_share in columns
+    )
+    return sum(others, first)
+
+
+def tent(place: Node, count: Node, old_count: int) -> Node:
+    """[places, old_count]: the shares of antialiased bilinear interpolation, whose reach grows as it shrinks."""
+    place, count = (each.to(torch.float32).reshape(-1, 1) for each in (place, count))
+    step, old_centres = old_count / count, ops.arange(old_count).to(torch.float32) + 0.5
+    distance = (old_centres - (place + 0.5) * step) / ops.clamp(step, low=1)
+    shares = ops.clamp(ops.clamp(1 - distance, high=1 + distance), low=0)
+    return shares / ops.reduce(shares, 1, "sum").reshape(-1, 1)
+
+
+def weighted(table: Node, rows: Node, columns: Node) -> Node:
+    """A table in raster order, summed with a share for each of its rows and for each of its columns."""
+    shares = rows.reshape(-1, rows.width, 1) * columns.reshape(-1, 1, columns.width)
+    return ops.matmul(shares.reshape(-1, table.extent(0)), table)
