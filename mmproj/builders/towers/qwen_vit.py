@@ -1,6 +1,5 @@
 """What Qwen's vision towers share: any picture size, rotary attention, and blocks of patches merged into tokens."""
 
-import math
 from collections.abc import Callable
 
 from mmproj.builders.builder import Builder, Weights
@@ -8,6 +7,7 @@ from mmproj.builders.family import token_id
 from mmproj.builders.layers import attend, linear, rope_theta, split_heads
 from mmproj.builders.layers.blocks import Layer
 from mmproj.builders.layers.patches import Colour, Patches, resize_filter
+from mmproj.builders.sizing import within_area
 from mmproj.errors import MediaError
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
@@ -63,12 +63,7 @@ class QwenVit:
         def fit(picture: View, sides: tuple[int, int], frames: int) -> View:
             if max(sides) / min(sides) > 200:
                 raise MediaError("its sides differ by more than this model's limit of 200 to 1; crop or pad it")
-            area, (rows, columns) = frames * math.prod(sides), (round(side / token) for side in sides)
-            if frames * rows * columns * token**2 > most:
-                rows, columns = (max(math.floor(side / math.sqrt(area / most) / token), 1) for side in sides)
-            elif frames * rows * columns * token**2 < least:
-                rows, columns = (math.ceil(side * math.sqrt(least / area) / token) for side in sides)
-            return picture.resize(rows * token, columns * token, filter)
+            return picture.resize(*within_area(sides, token, least, most, frames), filter)
 
         return fit, {"min_pixels": least, "max_pixels": most, "filter": filter}
 
