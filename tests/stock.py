@@ -36,6 +36,8 @@ def conversations(name):
     else:
         first, second = [part(each) for each in modalities], [part(each, 1) for each in reversed(modalities)]
         short = [part(modalities[0], 1)]
+    if name.startswith("llava_onevision"):  # its processor takes videos of one length
+        second[0] = {"type": "video", "video": (numbered_frames(9, 50, 40)[::-1].copy(), 1.0)}
     if name == "qwen3_asr":  # its processor takes one clip
         second = []
     long = [

@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 import mmproj
@@ -90,6 +91,10 @@ def test_float16_is_close(front, name, modality):
         ),
         ("idefics3", {"do_image_splitting": False}),
         ("smolvlm", {"size": {"longest_edge": 500}}),
+        ("llava_onevision-odd", {"do_image_splitting": False}),
+        ("lfm2_vl", {"max_image_tokens": 70, "min_image_tokens": 3, "use_thumbnail": False}),
+        ("lfm2_vl-odd", {"do_image_splitting": False}),
+        ("lfm2_vl-odd", {"min_tiles": 1, "max_tiles": 3}),
         ("qwen2_5_vl", {"min_pixels": 20_000, "max_pixels": 50_000}),
     ],
 )
@@ -107,6 +112,7 @@ def test_image_options_do_what_transformers_do(tiny, front, name, options):
         ("gemma4_unified", "max_soft_tokens", 140),
         ("smolvlm", "num_frames", 6),
         ("smolvlm", "fps", 0.25),
+        ("llava_onevision-odd", "num_frames", 7),
         ("qwen2_vl", "fps", 1.0),
         ("qwen2_vl", "num_frames", 6),
         ("qwen3_vl", "fps", 0.8),
@@ -125,7 +131,18 @@ def test_video_options_do_what_transformers_do(tiny, front, reference, name, opt
 @pytest.mark.parametrize("name", [name for name, modality in CASES if modality == "video"])
 def test_a_video_of_one_frame_works(front, name):
     embedding = front(name).encode_video((numbered_frames(1), 25))
-    assert (embedding.times, embedding.duration, embedding.grid[0]) == ((0.0,), 0.04, 1)
+    assert (embedding.times, embedding.duration, len(embedding.pieces)) == ((0.0,), 0.04, 1)
+
+
+@pytest.mark.parametrize("name", ["llava_next-odd", "llava_onevision-odd", "lfm2_vl-odd"])
+@pytest.mark.parametrize("size", [(1, 1), (2, 900), (900, 2), (180, 180), (179, 181), (75, 200), (411, 93)])
+def test_tiles_of_any_shape_are_joined_as_transformers_joins_them(front, reference, name, size):
+    picture = Image.fromarray(photo(*size))
+    assert error(front(name).encode_image(picture).tensor, reference(name).encode("image", picture)[0]) < 1e-4
+
+
+def test_onevision_takes_32_frames_of_a_longer_video(front):
+    assert front("llava_onevision-odd").encode_video((numbered_frames(64), 2)).times == tuple(range(32))
 
 
 def test_a_still_equals_a_video_of_it(tiny):

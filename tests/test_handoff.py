@@ -94,6 +94,14 @@ def test_smolvlm_video(front, stock, lm):
     assert [_in_words(count) for count in range(1, 2300)] == [num2words(count) for count in range(1, 2300)]
 
 
+def test_onevision_takes_videos_of_different_lengths(front, lm):
+    ours, model = front("llava_onevision-odd"), lm("llava_onevision-odd")
+    prompt = ours.prepare([{"role": "user", "content": [part("video"), part("video", 1), text("Which?")]}])
+    with torch.no_grad():
+        wanted = model(inputs_embeds=prompt.embedded().inputs_embeds[None]).logits[0]
+    assert error(logits(model, prompt.for_transformers(model)), wanted) < 1e-5
+
+
 def test_pan_and_scan(tiny, lm):
     options = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 40}
     messages, theirs = conversations("gemma3-odd")[0], Stock(tiny("gemma3-odd"), **options)
@@ -119,7 +127,7 @@ def test_embedded_is_what_the_stock_pipeline_feeds_its_lm(front, stock, name):
     assert ours.position_ids.tolist() == positions.tolist()
     assert (ours.per_layer_inputs is None) == (name != "gemma4")
     assert name != "gemma4" or torch.equal(ours.per_layer_inputs, seen["per_layer_inputs"][0])
-    if "gemma" in name or "vl" in name.removeprefix("smolvl"):
+    if name.startswith(("gemma", "qwen2_vl", "qwen2_5_vl", "qwen3_5")):
         theirs = stock(name).inputs([messages])
         assert ours.token_types.tolist() == theirs.get("mm_token_type_ids", theirs.get("token_type_ids"))[0].tolist()
 

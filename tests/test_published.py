@@ -14,16 +14,14 @@ from tests.manifests import MANIFESTS, shapes, write_configs
 from tests.tiny import TINY
 
 
-def graphs(config):
-    return [builders.build_graph(config, modality) for modality in builders.modalities(config)]
+def modules(config):
+    return [hir for modality in builders.modalities(config) for hir in builders.build(config, modality)[:2] if hir]
 
 
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_a_graph_asks_for_exactly_the_published_tensors(tmp_path, name):
     config = mmproj.load_config(write_configs(MANIFESTS[name], tmp_path))
-    assert {name: shape for graph in graphs(config) for name, shape in graph.hir.weights.items()} == shapes(
-        MANIFESTS[name]
-    )
+    assert {name: shape for hir in modules(config) for name, shape in hir.weights.items()} == shapes(MANIFESTS[name])
     for modality in builders.modalities(config):
         assert builders.encoder_for(config, modality).geometry(config)
 
@@ -36,9 +34,9 @@ def test_omitted_keys_take_the_familys_own_defaults(tmp_path, model_type):
     if model_type == "gemma3":  # its defaults do not fit each other
         bare["mm_tokens_per_image"] = 49
     (tmp_path / "config.json").write_text(json.dumps(bare))
-    from_bare = graphs(mmproj.load_config(tmp_path))
+    from_bare = modules(mmproj.load_config(tmp_path))
     (tmp_path / "config.json").write_text(kind.from_pretrained(tmp_path).to_json_string(use_diff=False))
-    assert [graph.output for graph in graphs(mmproj.load_config(tmp_path))] == [graph.output for graph in from_bare]
+    assert [hir.output for hir in modules(mmproj.load_config(tmp_path))] == [hir.output for hir in from_bare]
 
 
 def test_every_family_is_tested_against_transformers():

@@ -133,6 +133,48 @@ def llava(vision, **config):
     )
 
 
+def any_resolution(kind, vision, canvases, **config):
+    side, is_clip = vision["image_size"], vision["model_type"] == "clip_vision_model"
+    canvases = {"image_grid_pinpoints": [[rows * side, columns * side] for rows, columns in canvases]}
+    config |= {"text_config": LM | {"model_type": "qwen2"}, "vision_config": VIT | {"num_hidden_layers": 3} | vision}
+    config |= canvases | {"image_token_index": IDS["image"]}
+    extras = {
+        "vision_feature_select_strategy": config.setdefault(
+            "vision_feature_select_strategy", "default" if is_clip else "full"
+        )
+    }
+    if kind == "LlavaNext":
+        parts = {
+            "image_processor": (
+                "LlavaNextImageProcessor",
+                canvases | {"size": {"shortest_edge": side}, "crop_size": side},
+            )
+        }
+        extras |= {"patch_size": vision["patch_size"], "num_additional_image_tokens": int(is_clip)}
+    else:
+        size = HALF | {"size": {"height": side, "width": side}}
+        parts = {
+            "image_processor": (f"{kind}ImageProcessor", canvases | size),
+            "video_processor": (f"{kind}VideoProcessor", size),
+        }
+        config |= {"video_token_index": IDS["video"]}
+        extras |= {"num_image_tokens": (side // vision["patch_size"]) ** 2}
+        extras |= {"vision_aspect_ratio": config.get("vision_aspect_ratio", "anyres_max_9")}
+    return Tiny(f"{kind}ForConditionalGeneration", config, f"{kind}Processor", parts, extras)
+
+
+def lfm2(vision, image, **config):
+    text = LM | {"model_type": "lfm2", "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    config |= {"text_config": text, "vision_config": VIT | {"vision_use_head": False} | vision}
+    config |= {"image_token_id": IDS["image"], "projector_hidden_size": 40}
+    return Tiny(
+        "Lfm2VlForConditionalGeneration",
+        config,
+        "Lfm2VlProcessor",
+        {"image_processor": ("Lfm2VlImageProcessor", image)},
+    )
+
+
 def gemma3(image, tokens):
     text = LM | {"head_dim": 16, "sliding_window": 64, "layer_types": ["sliding_attention", "full_attention"]}
     config = {
@@ -153,6 +195,8 @@ def listener(kind, audio, text_type, processor=True, extractor="Whisper", **conf
     return Tiny(f"{kind}ForConditionalGeneration", config, f"{kind}Processor" if processor else None, parts)
 
 
+CLIP, SIGLIP = {"model_type": "clip_vision_model"}, {"model_type": "siglip_vision_model", "vision_use_head": False}
+SIX_BY_SIX = [(rows, columns) for rows in range(1, 7) for columns in range(1, 7)]
 TWO_WAY = {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0, "sliding_window": 512}
 PER_LAYER = {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 512}
 GEMMA_VIT = VIT | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
@@ -197,6 +241,33 @@ TINY = {
         {"image_size": 35, "patch_size": 7, "hidden_act": "gelu"},
         vision_feature_layer=1,
         multimodal_projector_bias=False,
+    ),
+    "llava_next": any_resolution(
+        "LlavaNext", CLIP | {"image_size": 336, "patch_size": 14}, [(1, 2), (2, 1), (2, 2), (3, 1), (1, 3)]
+    ),
+    "llava_next-odd": any_resolution(
+        "LlavaNext",
+        SIGLIP | {"image_size": 38, "patch_size": 7},
+        [(1, 1), (2, 3), (4, 1)],
+        vision_feature_layer=[-3, -1],
+    ),
+    "llava_onevision": any_resolution("LlavaOnevision", SIGLIP | {"image_size": 384, "patch_size": 14}, SIX_BY_SIX),
+    "llava_onevision-odd": any_resolution(
+        "LlavaOnevision", SIGLIP | {"image_size": 30, "patch_size": 7}, SIX_BY_SIX, vision_aspect_ratio="anyres_max_4"
+    ),
+    "lfm2_vl": lfm2({}, {"resample": 3}),
+    "lfm2_vl-odd": lfm2(
+        {"patch_size": 5, "num_patches": 25},
+        {
+            "encoder_patch_size": 5,
+            "downsample_factor": 3,
+            "tile_size": 45,
+            "min_image_tokens": 4,
+            "max_image_tokens": 12,
+        },
+        downsample_factor=3,
+        projector_use_layernorm=False,
+        projector_bias=False,
     ),
     "qwen2_vl": qwen("Qwen2VL", {"embed_dim": 32, "hidden_size": 48}),
     "qwen2_5_vl": qwen("Qwen2_5_VL", QWEN2_5, processor="Qwen2_5_VL"),

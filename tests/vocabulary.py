@@ -65,6 +65,12 @@ def for_processor(name):
         return tokenizer, _template("{{ bos_token }}", image=GEMMA3["boi"])
     if name.startswith(("Idefics3", "SmolVLM")):
         return _tokenizer(IDEFICS, more=TILES), _template(image="<image>", video="<video>")
+    if name.startswith("LlavaOnevision"):
+        return _tokenizer({"image": "<image>", "video": "<video>"}), _template(image="<image>", video="<video>")
+    if name.startswith("Lfm2"):
+        marks = [f"<|img_row_{row}_col_{column}|>" for row in range(1, 11) for column in range(1, 11)]
+        tokens = {"image": "<image>", "boi": "<|image_start|>", "eoi": "<|image_end|>", "boa": "<|img_thumbnail|>"}
+        return _tokenizer(tokens, more=marks, adds_bos=True), _template("{{ bos_token }}", image="<image>")
     if name.startswith("Llava"):
         return _tokenizer({"image": "<image>"}, adds_bos=True), _template(image="<image>{{ '\\n' }}")
     if name.startswith("Qwen2Audio"):
