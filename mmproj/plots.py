@@ -18,13 +18,30 @@ from mmproj.spec.embedding import Embedding
 
 
 def grid(front: FrontEnd, source: Any) -> Figure:
-    """What the model sees, with each token's place."""
+    """What the model sees, with each token's place.
+
+    Args:
+        front: From `load`.
+        source: A picture, a recording or a video.
+
+    Raises:
+        MediaError: If it cannot be read, or the model cannot take it.
+    """
     modality, embedding = _encoded(front, source)
     return _draw(front, modality, source, embedding, None, f"{len(embedding)} tokens")
 
 
 def similarity(front: FrontEnd, source: Any, token: int) -> Figure:
-    """Each token's cosine with one of them, after their mean is taken off. Red is alike, and blue opposite."""
+    """Each token's cosine with one of them, after their mean is taken off. Red is alike, and blue opposite.
+
+    Args:
+        front: From `load`.
+        source: A picture, a recording or a video.
+        token: The number of the one to compare with.
+
+    Raises:
+        MediaError: If it cannot be read, or the model cannot take it.
+    """
     modality, embedding = _encoded(front, source)
     rows = _centred(embedding)
     colours = pyplot.get_cmap("coolwarm")(torch.cosine_similarity(rows, rows[token, None]).numpy() / 2 + 0.5)
@@ -32,7 +49,15 @@ def similarity(front: FrontEnd, source: Any, token: int) -> Figure:
 
 
 def components(front: FrontEnd, source: Any) -> Figure:
-    """The tokens' first three principal components as red, green and blue."""
+    """The tokens' first three principal components as red, green and blue.
+
+    Args:
+        front: From `load`.
+        source: A picture, a recording or a video.
+
+    Raises:
+        MediaError: If it cannot be read, or the model cannot take it.
+    """
     modality, embedding = _encoded(front, source)
     scores = torch.linalg.svd(_centred(embedding), full_matrices=False).U[:, :3].numpy()
     low, high = np.percentile(scores, [2, 98], axis=0)

@@ -76,11 +76,13 @@ def build_join_graph(config: Config, modality: Modality) -> ProjectionGraph | No
 
 
 def build_graph(config: Config, modality: Modality, sizes: SizesLike | None = None) -> ProjectionGraph:
+    """One modality's graph over pieces, for any sizes or for these."""
     hir = build(config, modality).hir
     return ProjectionGraph.of(hir if sizes is None else pin_sizes(hir, sizes).hir)
 
 
 def build(config: Config, modality: Modality) -> Built:
+    """One modality's graphs, or a bundle's own. Raises ConfigError if the config does not describe them."""
     encoder, spellings, g, joining = encoder_for(config, modality), family_of(config).spellings, Builder(), Builder()
     if config.graph is not None:
         return Built(_saved(config, modality), None, {"graph": config.graph["sha256"]})

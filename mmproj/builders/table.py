@@ -48,10 +48,12 @@ def dialect_of(config: Config) -> Callable[[Config, Speller], Dialect] | None:
 
 
 def modalities(config: Config) -> tuple[Modality, ...]:
+    """Those that a checkpoint with this config takes."""
     return tuple(_encoders(config))
 
 
 def encoder_for(config: Config, modality: Modality) -> Encoder[Any]:
+    """How the config's family takes this modality. Raises ConfigError if it does not."""
     if modality not in (encoders := _encoders(config)):
         raise ConfigError(f"this {config.model_type} model takes no {modality}; it takes {' and '.join(encoders)}")
     return encoders[modality]

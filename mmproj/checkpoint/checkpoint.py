@@ -23,7 +23,13 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class Checkpoint(Mapping[str, Tensor]):
-    """Tensors are fetched and mapped only when they are asked for. Nothing in a checkpoint is ever executed."""
+    """A Mapping of name to tensor, which fetches and maps each only when it is asked for. `open_checkpoint` makes one.
+
+    Nothing in a checkpoint is ever executed. All its methods raise CheckpointError for a file that cannot be read.
+
+    Attributes:
+        files: Its folder or repository, with its `name` and `revision`.
+    """
 
     def __init__(self, files: "Folder | HubRepo") -> None:
         self.files = files
@@ -38,15 +44,18 @@ class Checkpoint(Mapping[str, Tensor]):
 
     @cached_property
     def config(self) -> Config:
+        """The settings that its JSON files give."""
         return Config.of({name: self.read_json(name) for name in CONFIG_FILES if name in self.files})
 
     def read_text(self, file: str) -> str:
+        """One of its files, as UTF-8."""
         try:
             return self.files.path(file).read_text("utf-8-sig")
         except (OSError, ValueError) as error:
             raise CheckpointError(f"{file} of {self.files.name} cannot be read as UTF-8 text: {error}") from error
 
     def read_json(self, file: str) -> dict[str, Any]:
+        """The object in one of its JSON files."""
         try:
             content = parse_json(self.files.path(file).read_bytes())
         except (OSError, ValueError) as error:
@@ -117,7 +126,19 @@ class Checkpoint(Mapping[str, Tensor]):
 
 
 def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """Open a folder, or a model on the Hub at one revision. No weights are read yet."""
+    """Open a folder, or a model on the Hub at one revision. No weights are read yet.
+
+    Args:
+        model: A Hub id or a folder.
+        revision: A branch, tag or commit on the Hub.
+
+    Raises:
+        CheckpointError: If it cannot be reached, or has no config.
+        ConfigError: If a revision is given for a folder.
+
+    Example:
+        run = mmproj.bind(graph, mmproj.open_checkpoint("openai/whisper-tiny"))
+    """
     path = Path(model).expanduser()
     if path.is_dir():
         if revision is not None:

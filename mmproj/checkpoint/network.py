@@ -20,7 +20,7 @@ _LONGEST_WAIT = 300
 
 def may_pass(error: BaseException | None) -> bool:
     """Whether a later try could do better."""
-    if isinstance(error, errors.LocalEntryNotFoundError):  # which stands for whatever kept the Hub from answering
+    if isinstance(error, errors.LocalEntryNotFoundError):  # the Hub's client wraps the real cause in this
         return may_pass(error.__cause__)
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in (408, 429) or error.response.status_code >= 500

@@ -10,7 +10,17 @@ from mmproj.spec.embedding import Embedding
 
 
 class Cache:
-    """Recent embeddings, up to `max_bytes`, on the device that made them. Front ends and threads may share one."""
+    """Recent embeddings, on the device that made them. Front ends and threads may share one.
+
+    Args:
+        max_bytes: Past this, the least recently used go.
+
+    Attributes:
+        nbytes, hits, misses: What it holds, and how often it had what was asked for, and had not.
+
+    Example:
+        front = mmproj.load(name, cache=mmproj.Cache(2**30))
+    """
 
     def __init__(self, max_bytes: int) -> None:
         self.max_bytes = max_bytes
@@ -29,6 +39,7 @@ class Cache:
         return embedding.map(Tensor.clone)
 
     def put(self, key: Hashable, embedding: Embedding) -> None:
+        """Keep a copy, unless it alone is past the limit."""
         with self._lock:
             if key in self._held or embedding.nbytes > self.max_bytes:
                 return

@@ -31,20 +31,33 @@ class StreamState(NamedTuple):
 
 
 class AudioStream:
-    """One clip, given in chunks. Streams share their plan; each belongs to one thread at a time."""
+    """One clip, given in chunks. `FrontEnd.stream_audio` makes one. Each belongs to one thread at a time.
+
+    Attributes:
+        state: All that it knows, as immutable plain data.
+
+    Example:
+        stream = front.stream_audio(48_000)
+        tokens = [stream.push(chunk) for chunk in chunks] + [stream.finish()]
+    """
 
     def __init__(self, plan: Plan, state: StreamState) -> None:
         self._plan, self.state = plan, state
 
     @staticmethod
     def start(plan: Plan, source_rate: int, rate: int) -> "AudioStream":
+        """A stream over a pulsed plan that takes samples at `rate`, for chunks that come at `source_rate`."""
         check_rate(source_rate)
         inputs = (node.args for node in plan.hir.find(ops.given))
         carried = {name: torch.zeros(shape, dtype=dtype, device=plan.target.device) for name, shape, dtype in inputs}
         return AudioStream(plan, StreamState(Resampling(int(source_rate), rate), np.empty(0, np.float32), 0, carried))
 
     def push(self, samples: Any) -> Tensor:
-        """[new tokens, width], which may be none. Samples are laid out as for `encode_audio`."""
+        """[new tokens, width], which may be none. Samples are laid out as for `encode_audio`.
+
+        Raises:
+            MediaError: If the samples are not valid, or the stream has finished. The stream stays as it was.
+        """
         return self._advance(chunk_as_mono(samples), ends=False)
 
     def finish(self) -> Tensor:
@@ -52,6 +65,7 @@ class AudioStream:
         return self._advance(np.empty(0, np.float32), ends=True)
 
     def copy(self) -> "AudioStream":
+        """A stream that goes on from here on its own."""
         return AudioStream(self._plan, self.state)
 
     @property

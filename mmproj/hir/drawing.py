@@ -11,23 +11,23 @@ _ROW, _LEFT, _WIDTH = 26, 90, 640
 _SHORTEST_BLOCK = 4
 
 
-class Stretch(NamedTuple):
+class Repeat(NamedTuple):
     start: int
     length: int
     times: int
 
 
-def folded(items: Sequence[Hashable]) -> list[Stretch]:
+def folded(items: Sequence[Hashable]) -> list[Repeat]:
     """The sequence as stretches. At each place, the immediate repeat that covers most is taken."""
     stretches, start = [], 0
     while start < len(items):
-        best = Stretch(start, 1, 1)
+        best = Repeat(start, 1, 1)
         for length in range(_SHORTEST_BLOCK, (len(items) - start) // 2 + 1):
             block, times = items[start : start + length], 1
             while items[start + times * length : start + (times + 1) * length] == block:
                 times += 1
             if (times - 1) * length > (best.times - 1) * best.length:
-                best = Stretch(start, length, times)
+                best = Repeat(start, length, times)
         stretches.append(best)
         start += best.length * best.times
     return stretches

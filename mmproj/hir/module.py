@@ -54,10 +54,12 @@ class Module:
 
     @cached_property
     def nodes(self) -> list[Node]:
+        """All that the outputs need, each after its inputs."""
         return schedule(self.outputs.values())
 
     @cached_property
     def uses(self) -> Counter[Node]:
+        """How many nodes and outputs read each node."""
         return Counter([*(used for node in self.nodes for used in node.inputs), *self.outputs.values()])
 
     @property
@@ -72,6 +74,7 @@ class Module:
 
     @cached_property
     def media(self) -> Node:
+        """The input of packed pixels, samples or rows."""
         return self.find(ops.media)[0]
 
     @cached_property
@@ -86,9 +89,11 @@ class Module:
 
     @cached_property
     def constants(self) -> dict[str, torch.Tensor]:
+        """The arrays that it holds, by name."""
         return {held.key: held.tensor for held in (node.operand("held") for node in self.find(ops.constant))}
 
     def find(self, op: Op) -> list[Node]:
+        """The nodes of one op, in order."""
         return [node for node in self.nodes if node.op is op]
 
     def select(self, names: Iterable[str]) -> Module:
@@ -172,7 +177,13 @@ def _respelt(name: str, spelling: Spelling) -> str:
 
 
 class ProjectionGraph(NamedTuple):
-    """A front end's computation for one modality."""
+    """A front end's computation for one modality. It needs no config, and holds no weights.
+
+    Attributes:
+        hir: The module, with every output.
+        output: The node of the embeddings.
+        input_keys: The names of the media, the sizes, each weight and each constant.
+    """
 
     hir: Module
     output: Node
@@ -188,5 +199,6 @@ class ProjectionGraph(NamedTuple):
 
     @staticmethod
     def of(hir: Module) -> ProjectionGraph:
+        """The graph whose output is this module's main one."""
         sizes = ["sizes"] if hir.sizes is not None else []
         return ProjectionGraph(hir, hir.output, (hir.media.key, *sizes, *hir.weights, *hir.constants))

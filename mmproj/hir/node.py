@@ -93,10 +93,12 @@ class Op:
 
     @cached_property
     def signature(self) -> inspect.Signature:
+        """That of its torch function, which names its arguments."""
         return inspect.signature(self.run)
 
     @cached_property
     def host_positions(self) -> frozenset[int]:
+        """Which of its arguments it reads on the host, by their place."""
         return frozenset(list(self.signature.parameters).index(name) for name in self.host)
 
     def __call__(self, *args: Any, **named: Any) -> Node:
@@ -153,6 +155,7 @@ class Node:
     @staticmethod
     def of(op: Op, args: Args, controls: tuple[Node, ...] = ()) -> Node:
         # Types tell 1 from 1.0. Ids keep the table from holding nodes alive; a live node holds its own inputs.
+        """The one node of this op, arguments and guards. Raises GraphError if they break the op's rule."""
         key = (op, *((type(arg), id(arg) if isinstance(arg, Node) else arg) for arg in (*args, None, *controls)))
         if (known := _interned.get(key)) is not None:
             return known
@@ -187,10 +190,12 @@ class Node:
 
     @property
     def inputs(self) -> tuple[Node, ...]:
+        """The nodes among its arguments, and its guards."""
         return tuple(arg for arg in self.args if isinstance(arg, Node))
 
     @property
     def stage(self) -> Stage:
+        """When it runs: once, for each set of sizes, or for each call."""
         if self.sources in Source.WEIGHTS:
             return Stage.INITIALIZING
         # A lookup of weights by position counts as a run: its index is far smaller to upload than its result.
@@ -198,21 +203,26 @@ class Node:
 
     @property
     def dtype(self) -> torch.dtype:
+        """That of its value."""
         return self.fact.dtype
 
     @property
     def shape(self) -> Shape:
+        """That of its value. Only the first axis may be symbolic."""
         return self.fact.shape
 
     @property
     def row_bytes(self) -> int:
+        """The bytes of one row along the first axis."""
         return math.prod(map(static, self.shape[1:])) * self.dtype.itemsize
 
     @property
     def width(self) -> int:
+        """The length of its last axis."""
         return self.extent(-1)
 
     def extent(self, axis: int) -> int:
+        """The length of an axis that is fixed."""
         return static(self.shape[axis])
 
     @property
@@ -224,12 +234,15 @@ class Node:
         return rows.lengths if rows.factor == 1 else rows.lengths * rows.factor
 
     def reshape(self, *shape: int) -> Node:
+        """With this shape, in which -1 stands for the packed axis."""
         return OPS["reshape"](self, shape)
 
     def permute(self, *axes: int) -> Node:
+        """With its axes in this order."""
         return OPS["permute"](self, axes)
 
     def to(self, dtype: torch.dtype) -> Node:
+        """In another dtype."""
         return OPS["cast"](self, dtype)
 
     def __repr__(self) -> str:

@@ -13,6 +13,8 @@ Rule = Callable[[Node, Args], Node | None]
 
 
 class Rewritten(NamedTuple):
+    """What a rewrite gives: the new module, and the way to it from the old."""
+
     hir: Module
     nodes: dict[Node, Node]
     """From an old node to the new one that holds its value. A node that was fused away has no entry."""

@@ -86,7 +86,7 @@ class Archive:
                 self._links.pop(name, None)
                 if info.isfile():
                     self._files[name], last = Member(self._tar, info.offset_data, info.size, info.sparse), [name]
-                elif info.islnk() and target in self._files:  # it means that name's bytes so far
+                elif info.islnk() and target in self._files:  # a hard link keeps these bytes if the name is reused
                     self._files[name] = self._files[target]
                 else:
                     self._links[name] = target

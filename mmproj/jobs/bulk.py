@@ -58,9 +58,28 @@ def embed(
     progress: bool | None = None,
     **options: Any,
 ) -> Summary:
-    """Encode what a store lacks of the inputs: paths, or pairs of key and media. Other keywords are `load`'s.
+    """Encode what a store lacks of the inputs. A bad input becomes one of the store's failures, and the job goes on.
 
-    `progress` shows a bar; by default, on a terminal only.
+    Args:
+        model: A Hub id, a folder or a loaded front end.
+        inputs: Paths of files, folders, lists of paths or tar shards; or pairs, or a mapping, of key and media.
+        out: The store's folder, which is made if it is new.
+        storage: "exact", or "int8", which is smaller and lossy.
+        only: Take this modality alone, such as videos' audio, and pass over the rest.
+        batch_tokens: The most tokens in a batch.
+        ray_workers: Run on Ray, with this many actors.
+        progress: Show a bar. By default, on a terminal only.
+        options: Those of `load`.
+
+    Returns:
+        How many inputs were encoded, duplicates, unchanged, failed and passed over.
+
+    Raises:
+        StoreError: If the store is in use, cannot be written, or holds another model's or setting's embeddings.
+
+    Example:
+        mmproj.embed("openai/whisper-tiny", "clips/", "embeddings")
+        mmproj.open_store("embeddings")["clips/a.flac"]
     """
     if storage not in ("exact", "int8") or batch_tokens < 1 or (ray_workers is not None and ray_workers < 1):
         raise ConfigError('storage must be "exact" or "int8", and batch_tokens and ray_workers must be positive')
@@ -85,14 +104,14 @@ def embed(
         if ray_workers is None:
             job = work.jobs(front, folder, run)(ledger.commit, bar.update)
             job.process(todo)
-            counts, met = job.counts, job.met
+            counts, encountered = job.counts, job.encountered
         else:
             pinned = partial(loader, revision=maker.manifest.revision)
-            counts, met = cluster.process(
+            counts, encountered = cluster.process(
                 ledger, todo, lambda: work.jobs(pinned(), folder, run), ray_workers, bar.update
             )
         with writes_to(folder):
-            ledger.record(met.outlived(ledger.index.failures()))
+            ledger.record(encountered.outlived(ledger.index.failures()))
     outcomes = ("encoded", "duplicate", "unchanged", "failed", "passed over", "tokens")
     return Summary._make([*(counts[outcome] for outcome in outcomes), ledger.damaged])
 
@@ -168,7 +187,19 @@ def estimate(
     features: bool = False,
     **options: Any,
 ) -> Estimate:
-    """What `embed` would put in a new store, from the config and the files' headers. No weights are fetched."""
+    """What `embed` would put in a new store, from the config and the files' headers. No weights are fetched.
+
+    Args:
+        model: A Hub id or a folder.
+        inputs, storage, only: As for `embed`.
+        device, dtype, features, options: As for `load`.
+
+    Returns:
+        The items, their tokens and their bytes, and how many inputs cannot be read.
+
+    Raises:
+        ConfigError: If the model type or an option is not supported.
+    """
     config = load_config(model, **options)
     selection = Selection(builders.modalities(config), only)
     itemsize = 1 if storage == "int8" else runtime.target_for(device, dtype, config.stored_dtype).dtype.itemsize

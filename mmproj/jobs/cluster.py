@@ -12,7 +12,7 @@ import ray.data
 
 from mmproj.errors import StoreError
 from mmproj.jobs.inputs import Input
-from mmproj.jobs.job import Job, Met
+from mmproj.jobs.job import Encountered, Job
 from mmproj.store.ledger import Ledger, writes_to
 from mmproj.store.shard import SHARDS, Records, Shard, run_of, shard_names
 
@@ -46,7 +46,7 @@ class _Actor:
         shards: list[str] = []
         job = self._job_with(lambda name, records: shards.append(name))
         job.process(pickle.loads(row["inputs"]))
-        return {"done": pickle.dumps((shards, job.counts, job.met))}
+        return {"done": pickle.dumps((shards, job.counts, job.encountered))}
 
 
 def _tasks(inputs: Iterable[Input]) -> Iterator[bytes]:
@@ -77,9 +77,9 @@ def process(
     load: Callable[[], Callable[[Commit], Job]],
     workers: int,
     progress: Callable[[int], object],
-) -> tuple[Counter[str], Met]:
+) -> tuple[Counter[str], Encountered]:
     """Ray restarts an actor that dies, and gives it its task again."""
-    counts, met = Counter[str](), Met()
+    counts, encountered = Counter[str](), Encountered()
     for wave in _waves(_tasks(inputs)):
         tasks = ray.data.from_items([{"inputs": task} for task in wave], override_num_blocks=len(wave))
         tasks.context.enable_progress_bars = False
@@ -92,8 +92,8 @@ def process(
                         with writes_to(ledger.folder):
                             ledger.commit(name, Shard(ledger.folder, name).records())
                     counts += done
-                    met.failed |= own.failed
-                    met.finished |= own.finished
+                    encountered.failed |= own.failed
+                    encountered.finished |= own.finished
                     progress(done.total() - done["tokens"])
         except ray.exceptions.RayError as error:
             raise StoreError(
@@ -103,4 +103,4 @@ def process(
     for name in set(shard_names(ledger.folder)) - ledger.index.shards().keys():
         if run_of(name) == ledger.run:
             (ledger.folder / SHARDS / name).unlink()
-    return counts, met
+    return counts, encountered

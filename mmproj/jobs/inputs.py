@@ -47,7 +47,9 @@ def listed(inputs: Any, out: Path | None = None) -> Iterator[Input]:
     first_page: tuple[Any, Input, Input] | None = None
     for each in [inputs] if is_path else inputs.items() if hasattr(inputs, "items") else inputs:
         is_pair = isinstance(each, tuple | list) and len(each) == 2
-        if first_page:  # if the same document comes again, it was being turned through, and that was its first page
+        # A caller may yield one open TIFF again and again, a page further each time. Only the next input tells
+        # whether this was its first page, or a whole document, which is refused.
+        if first_page:
             yield first_page[1 if is_pair and each[1] is first_page[0] else 2]
             first_page = None
         if isinstance(each, str | os.PathLike):

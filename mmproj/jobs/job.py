@@ -40,7 +40,7 @@ _MOST_SURPRISES = 16
 
 
 @dataclass
-class Task(batcher.Task):
+class JobTask(batcher.Task):
     """One input on its way through the job."""
 
     entry: Entry
@@ -51,7 +51,7 @@ class Task(batcher.Task):
 
 
 @dataclass
-class Met:
+class Encountered:
     """What a job came across, as far as it tells which earlier failures have lost their cause."""
 
     failed: set[str] = field(default_factory=set)
@@ -86,12 +86,12 @@ class Job:
     progress: Callable[[int], object] = int
     batch_tokens: int = BATCH_TOKENS
     counts: Counter[str] = field(default_factory=Counter)
-    met: Met = field(default_factory=Met)
+    encountered: Encountered = field(default_factory=Encountered)
 
     def __post_init__(self) -> None:
         self._draft, self._drafted_at = Draft(self.owner), time.monotonic()
         self._claimed: set[str] = set()
-        """Contents that are being encoded, and are not in the index yet."""
+        """The digests of media that are being encoded, and are not in the index yet."""
         self._written: set[str] = set()
         self._batcher, self._surprises = batcher.Batcher(self.batch_tokens, _WINDOW_SECONDS), 0
 
@@ -110,58 +110,58 @@ class Job:
                 for write in (*writes, writer.submit(self._flush)):
                     write.result()
 
-    def _to_do(self, inputs: Iterable[Input]) -> Iterator[tuple[Input, Entry] | Task]:
+    def _to_do(self, inputs: Iterable[Input]) -> Iterator[tuple[Input, Entry] | JobTask]:
         for each in unpacked(inputs):
             known = self.index.entry(each.key) or Entry(each.key)
             if known.failure:
-                self.met.failed.add(each.key)
+                self.encountered.failed.add(each.key)
             if self.index.entry(again := f"{each.key} (again)"):
-                self.met.finished.add(again)
+                self.encountered.finished.add(again)
             if each.source is None and not each.failure:
-                self.met.finished.update(each.key + slash for slash in "/\\")
+                self.encountered.finished.update(each.key + slash for slash in "/\\")
                 if known.failure or known.stamp:  # it could not be read before, or was a file of media
-                    yield Task(Entry(each.key), None)
-            elif known.content and each.stamp and (known.stamp == each.stamp + self.selection.mark):
-                yield Task(known, "unchanged")
+                    yield JobTask(Entry(each.key), None)
+            elif known.digest and each.stamp and (known.stamp == each.stamp + self.selection.mark):
+                yield JobTask(known, "unchanged")
             else:
                 yield read_now(each), known
 
-    def _decode(self, to_do: tuple[Input, Entry] | Task) -> Task:
-        if isinstance(to_do, Task):
+    def _decode(self, to_do: tuple[Input, Entry] | JobTask) -> JobTask:
+        if isinstance(to_do, JobTask):
             return to_do
         each, known = to_do
-        task = Task(Entry(each.key), "passed over")
+        task = JobTask(Entry(each.key), "passed over")
         try:
             if (modality := self.selection.modality_of(each, was_media=any(known[1:]))) is not None:
                 digest, source = digested(each.source, modality)
                 stamp = each.stamp and each.stamp + self.selection.mark
-                task = Task(Entry(each.key, f"{modality[0]}{digest[:32]}", stamp), "duplicate")
-                if not self._is_known(str(task.entry.content)):
+                task = JobTask(Entry(each.key, f"{modality[0]}{digest[:32]}", stamp), "duplicate")
+                if not self._is_known(str(task.entry.digest)):
                     task.pipeline = self.pipelines[modality]
                     task.item = task.pipeline.decode(source)
                 if isinstance(each.source, Path) and stamp_of(each.source) != each.stamp:
                     raise MediaError("it changed while the job was reading it")
-            elif known.content and _has_changed(each, known):
+            elif known.digest and _has_changed(each, known):
                 raise MediaError(f"it has changed, and this job takes only {self.selection.only}")
         except MediaError as error:
-            if known.content and _is_only_out_of_reach(each, known, error):
-                return Task(known, "unchanged")
+            if known.digest and _is_only_out_of_reach(each, known, error):
+                return JobTask(known, "unchanged")
             task.fail(str(error))
         except Exception as error:  # whatever one file does to a decoder, the job goes on
             task.fail(f"decoding it raised {error!r}")
         return task
 
-    def _is_known(self, content: str) -> bool:
-        return content in self._claimed or self.index.content(content) is not None
+    def _is_known(self, digest: str) -> bool:
+        return digest in self._claimed or self.index.location(digest) is not None
 
-    def _claim(self, task: Task) -> Task:
-        if task.item and self._is_known(str(task.entry.content)):  # its twin was decoded at the same time
+    def _claim(self, task: JobTask) -> JobTask:
+        if task.item and self._is_known(str(task.entry.digest)):  # its twin was decoded at the same time
             task.item = None
         elif task.item:
-            self._claimed.add(str(task.entry.content))
+            self._claimed.add(str(task.entry.digest))
         return task
 
-    def _settle(self, task: Task) -> None:
+    def _settle(self, task: JobTask) -> None:
         """Take note of what the batcher made of a task."""
         if task.embedding is not None:
             task.outcome, self._surprises = "encoded", 0
@@ -169,10 +169,10 @@ class Job:
             self._surprises += not isinstance(error, MediaError)
             if self._surprises >= _MOST_SURPRISES:
                 raise error
-            self._claimed.discard(str(task.entry.content))
+            self._claimed.discard(str(task.entry.digest))
             task.fail(str(error) if isinstance(error, MediaError) else f"encoding it raised {error!r}")
 
-    def _write(self, window: list[Task]) -> None:
+    def _write(self, window: list[JobTask]) -> None:
         for task in window:
             self._record(task)
             if task.outcome:
@@ -183,42 +183,42 @@ class Job:
         if time.monotonic() - self._drafted_at >= SHARD_SECONDS:
             self._flush()
 
-    def _record(self, task: Task) -> None:
-        content = str(task.entry.content)
+    def _record(self, task: JobTask) -> None:
+        digest = str(task.entry.digest)
         if task.embedding is not None:
             try:
                 embedding = task.embedding.map(torch.Tensor.cpu)
                 check_finite(embedding.levels, task.entry.key)
-                self._draft.add(content, embedding)
-                self._written.add(content)
+                self._draft.add(digest, embedding)
+                self._written.add(digest)
                 self.counts["tokens"] += len(embedding)
             except NonFiniteError as error:
-                self._claimed.discard(content)
+                self._claimed.discard(digest)
                 task.fail(str(error).removeprefix(f"{task.entry.key}: "))
-        elif task.outcome == "duplicate" and content not in self._written and not self.index.content(content):
+        elif task.outcome == "duplicate" and digest not in self._written and not self.index.location(digest):
             task.fail("another input with the same content failed")
         if task.entry.failure:
-            self.met.failed.add(task.entry.key)
+            self.encountered.failed.add(task.entry.key)
         if task.outcome in ("unchanged", "passed over"):
             return
         known = self.index.entry(task.entry.key)
-        if task.outcome == "duplicate" and known and known.content == content:
+        if task.outcome == "duplicate" and known and known.digest == digest:
             task.outcome = "unchanged"
         if known != task.entry:
             self._draft.records.entries.append(task.entry)
-        if known and known.content not in (None, task.entry.content):
+        if known and known.digest not in (None, task.entry.digest):
             self._draft.records.replaced.append(mark_of(known.key))
 
     def _flush(self) -> None:
         draft, self._draft, self._drafted_at = self._draft, Draft(self.owner), time.monotonic()
         try:
             with writes_to(self.folder):
-                if draft.records.entries or draft.records.contents:
+                if draft.records.entries or draft.records.locations:
                     self.commit(draft.write(self.folder, self.run), draft.records)
         except StoreError:
             self._written.clear()
             raise
-        indexed = {content for content in self._written if self.index.content(content)}
+        indexed = {digest for digest in self._written if self.index.location(digest)}
         self._written -= indexed
         self._claimed -= indexed
 
@@ -226,13 +226,13 @@ class Job:
 def _has_changed(each: Input, known: Entry) -> bool:
     if each.stamp and str(known.stamp).startswith(each.stamp):
         return False
-    return digested(each.source, kinds_of(each.source)[0])[0][:32] != str(known.content)[1:]
+    return digested(each.source, kinds_of(each.source)[0])[0][:32] != str(known.digest)[1:]
 
 
 def _is_only_out_of_reach(each: Input, known: Entry, error: MediaError) -> bool:
     """A file that is gone, or that may not be read but has its old size and time, is no reason to drop its rows."""
     if each.failure and each.found and each.source:  # its archive is in doubt, but the bytes may be those that we know
-        return digested(each.source, "image")[0][:32] == str(known.content)[1:]
+        return digested(each.source, "image")[0][:32] == str(known.digest)[1:]
     if not isinstance(each.source, Path):
         return each.failure == ABSENT
     is_same = (each.stamp or "").split(":")[:2] == (known.stamp or "").split(":")[:2]

@@ -9,7 +9,7 @@ from typing import IO, Literal
 from PIL import Image, ImageFile
 
 from mmproj.errors import MediaError
-from mmproj.media.audio.decoders import sound_header
+from mmproj.media.audio.decoders import audio_header
 from mmproj.media.image.reading import NotAnImage, open_image
 from mmproj.media.source import is_file, opened
 from mmproj.media.video.animation import holds_animation
@@ -44,7 +44,7 @@ def kinds_of(source: object) -> list[Kind]:
             open_image(file)
             return ["image", "video"] if holds_animation(file) else ["image"]
         except NotAnImage:
-            return ["audio"] if sound_header(file)[0] else _tracks(file)
+            return ["audio"] if audio_header(file)[0] else _tracks(file)
         except Exception:  # a damaged image, as decoding will explain
             return ["image"]
 
@@ -88,5 +88,5 @@ def starts_like_media(source: object) -> bool:
     with suppress(Exception), opened(source) as file:  # whatever Pillow's other readers make of it is only a hint
         if _SIGNATURES.match(file.read(132)):
             return True
-        return not isinstance(Image.open(file), ImageFile.StubImageFile)  # its stubs know files of data, such as HDF5
+        return not isinstance(Image.open(file), ImageFile.StubImageFile)  # a stub means data, such as HDF5
     return False

@@ -11,11 +11,11 @@ import torch
 
 from mmproj.errors import MediaError
 from mmproj.media.audio.decoders import MAX_HOURS
-from mmproj.media.audio.reading import AudioSource, Recording, audio_length
+from mmproj.media.audio.reading import AudioSource, SpooledAudio, audio_length
 from mmproj.media.image.pixels import check_size
 from mmproj.media.image.reading import ImageSource, image_size, read_image
 from mmproj.media.image.resize import Resizer, check_view, render
-from mmproj.media.video.reading import Footage, Sampled, VideoSource, check_sampled, open_video, shown_at
+from mmproj.media.video.reading import OpenVideo, Sampled, VideoSource, check_sampled, open_video, shown_at
 from mmproj.plumbing.threads import ahead, reserve
 from mmproj.spec.geometry import Cutter, PieceRole, Sampler, View, Windows
 
@@ -89,39 +89,39 @@ def audio_outline(source: AudioSource, windows: Windows) -> CutItem:
 
 
 def audio_pieces(source: AudioSource, windows: Windows) -> CutItem:
-    recording = Recording(source, windows.rate)
-    excerpts = windows.cut(recording.length)
+    audio = SpooledAudio(source, windows.rate)
+    excerpts = windows.cut(audio.length)
 
     def read() -> Iterator[torch.Tensor]:
-        return (torch.from_numpy(recording.read(excerpt.start, excerpt.stop)) for excerpt in excerpts)
+        return (torch.from_numpy(audio.read(excerpt.start, excerpt.stop)) for excerpt in excerpts)
 
-    return CutItem([excerpt.size for excerpt in excerpts], duration=recording.length / windows.rate, read=read)
+    return CutItem([excerpt.size for excerpt in excerpts], duration=audio.length / windows.rate, read=read)
 
 
-def _sampled(source: VideoSource, footage: Footage, sampler: Sampler) -> tuple[list[int], View, CutItem]:
-    count = len(footage.times)
-    indices = shown_at(footage, range(count) if isinstance(source, Sampled) else sampler.pick(count, footage.duration))
-    check_view(view := sampler.view(View(*footage.size), len(indices)))
-    pieces, times = math.ceil(len(indices) / sampler.group), tuple(footage.times[index] for index in indices)
-    outline = CutItem([view.size] * pieces, ["frame"] * pieces, footage.size, arrangement=(pieces,))
-    return indices, view, replace(outline, times=times, duration=footage.duration)
+def _sampled(source: VideoSource, video: OpenVideo, sampler: Sampler) -> tuple[list[int], View, CutItem]:
+    count = len(video.times)
+    indices = shown_at(video, range(count) if isinstance(source, Sampled) else sampler.pick(count, video.duration))
+    check_view(view := sampler.view(View(*video.size), len(indices)))
+    pieces, times = math.ceil(len(indices) / sampler.group), tuple(video.times[index] for index in indices)
+    outline = CutItem([view.size] * pieces, ["frame"] * pieces, video.size, arrangement=(pieces,))
+    return indices, view, replace(outline, times=times, duration=video.duration)
 
 
 def video_outline(source: VideoSource, sampler: Sampler) -> CutItem:
-    with open_video(source) as footage:
-        return _sampled(source, footage, sampler)[2]
+    with open_video(source) as video:
+        return _sampled(source, video, sampler)[2]
 
 
 def video_pieces(
     source: VideoSource, sampler: Sampler, admit: Callable[[CutItem], object] = id, resizer: Resizer | None = None
 ) -> CutItem:
     """`admit` may refuse the outline, before any frame is converted."""
-    with open_video(source) as footage:
-        indices, view, outline = _sampled(source, footage, sampler)
+    with open_video(source) as video:
+        indices, view, outline = _sampled(source, video, sampler)
         admit(outline)
         check_sampled(len(indices), *view.size, "sample fewer with the option video_num_frames")
         reserve(3 * len(indices) * math.prod(view.size))
-        frames = list(ahead(lambda pixels: render(pixels, [view], resizer), footage.read(indices)))
+        frames = list(ahead(lambda pixels: render(pixels, [view], resizer), video.read(indices)))
     frames += frames[-1:] * (-len(frames) % sampler.group)
 
     def read() -> Iterator[torch.Tensor]:

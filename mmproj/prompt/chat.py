@@ -96,7 +96,7 @@ class Chat:
         for number in numbers:
             start, stop = self._turn(whole, number)
             shared = _common_start(opening, whole.text[start : start + len(opening)])
-            # Where an answer parts from the opening within a word or a tag, all of that word is the answer's.
+            # The opening gets no label. If this turn differs from it in the middle of a word, that word gets one.
             shared = shared if shared == opening else re.sub(r"[^\s>]*\Z", "", shared)
             is_last = ends_with_last_turn and number == len(roles) - 1
             stretches.append(range(start + len(shared), len(whole.text) if is_last else stop))

@@ -18,9 +18,13 @@ _NAMES_MEDIA = re.compile(r"(image|img|photo|picture|audio|speech|video)s?_?(pat
 
 @dataclass(frozen=True)
 class Collator:
-    """From conversations, or rows that have "messages", to a Batch with labels. It can go to DataLoader workers.
+    """From conversations, or rows that have "messages", to a Batch with labels. `Prompter.collator` makes one.
 
-    A row's `image`, `images`, `audio`, `audios`, `video`, `videos`, `tools` and `documents` go to `prepare`.
+    It can go to DataLoader workers. A row's `image`, `images`, `audio`, `audios`, `video`, `videos`, `tools` and
+    `documents` go to `prepare`.
+
+    Raises:
+        PromptError: With the row's number, if it makes no prompt, has no label, or would train without its media.
     """
 
     prompter: Any

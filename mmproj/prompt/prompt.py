@@ -17,6 +17,10 @@ from mmproj.prompt.placement import Placement, check_labels
 class Prompt(Placement):
     """One conversation as token ids, with the embeddings that belong among them. `prepare` makes one.
 
+    Attributes:
+        input_ids: [tokens], with a placeholder for each row of each item. `len` gives the tokens.
+        items: Each embedding, with its place among them.
+
     Example:
         prompt = front.prepare([{"role": "user", "content": [photo, "What is this?"]}])
         tokens = model.generate(**prompt.for_transformers(model))[0, len(prompt) :]

@@ -29,7 +29,15 @@ from mmproj.spec.embedding import Embedding
 
 
 class Prompter:
-    """Makes prompts from messages whose media are Embeddings. A FrontEnd is one that can also encode them."""
+    """Makes prompts from messages whose media are Embeddings. A FrontEnd is one that can also encode them.
+
+    `load_prompter` makes one.
+
+    Attributes:
+        config: The model's settings.
+        modalities: Those that the model takes.
+        fingerprint: Of the front end whose embeddings it takes.
+    """
 
     def __init__(
         self,
@@ -63,6 +71,7 @@ class Prompter:
         """The prompt for one conversation. All that is passed is used, or refused with a PromptError.
 
         Args:
+            messages: Each has a "role" and a "content": text, or a list of text and media.
             add_generation_prompt: Open the assistant's turn. It is on unless `continue_final_message` is.
             continue_final_message: Leave the last message open, for the model to go on with.
             max_length: A longer prompt is refused before anything is encoded, unless `truncate` names an end to drop.
@@ -72,6 +81,13 @@ class Prompter:
             answers_only: Give labels to the assistant's tokens alone.
             chat_template: Jinja, in the place of the model's own.
             others: `images`, `audios` or `videos` for the messages' placeholders; and the template's variables.
+
+        Raises:
+            PromptError: If the messages make no prompt, or hold an embedding of another model.
+            MediaError: If an item cannot be read, or the model cannot take it.
+
+        Example:
+            front.prepare([{"role": "user", "content": [Path("photo.jpg"), "What is this?"]}])
         """
         flags = continue_final_message, fetch, control_tokens, answers_only
         if not all(isinstance(flag, bool) for flag in flags) or not isinstance(add_generation_prompt, bool | None):
@@ -106,7 +122,11 @@ class Prompter:
         return Collator(self, padding_side, options)
 
     def place(self, input_ids: Tensor | Sequence[int], embeddings: Sequence[Embedding]) -> Prompt:
-        """The prompt for ids from your own tokenizer, which must hold one placeholder for each row of each item."""
+        """The prompt for ids from your own tokenizer, which must hold one placeholder for each row of each item.
+
+        Raises:
+            PromptError: If the counts differ, or an embedding is of another model.
+        """
         ids = torch.as_tensor(input_ids, dtype=torch.int64).cpu()
         if ids.ndim != 1:
             raise PromptError(f"the ids must be those of one prompt, [tokens], not {list(ids.shape)}")
@@ -184,7 +204,7 @@ class Prompter:
         raise PromptError(f"{media.place} is not an Embedding, and a prompter has no tower; use mmproj.load")
 
     def _encode_media(self, media: Sequence[Media]) -> list[Embedding]:
-        return list(map(self._outline, media))  # which refuses the first
+        return list(map(self._outline, media))  # a prompter has no tower, so any item raises
 
     @cached_property
     def _writer(self) -> Writer:

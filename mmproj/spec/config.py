@@ -91,7 +91,12 @@ def _same_kind(value: object, default: object) -> bool:
 
 @dataclass(frozen=True, eq=False)
 class Config:
-    """The model's settings, and those for preprocessing each modality."""
+    """The model's settings, and those for preprocessing each modality. `load_config` makes one.
+
+    Attributes:
+        model: From config.json.
+        image, video, audio: From the processors' files, with the caller's options.
+    """
 
     model: Settings
     image: Settings
@@ -108,6 +113,7 @@ class Config:
 
     @property
     def model_type(self) -> str:
+        """As config.json states it."""
         return self.model.get("model_type", "")
 
     @property

@@ -12,7 +12,12 @@ from mmproj.spec.geometry import PieceRole
 
 
 class Piece(NamedTuple):
-    """One view of a picture or a video, and the rows and columns of tokens that the model makes of it."""
+    """One view of a picture or a video.
+
+    Attributes:
+        role: "whole", "tile" or "frame".
+        rows, columns: Of the tokens that the model makes of it.
+    """
 
     role: PieceRole
     rows: int
@@ -26,29 +31,33 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Embedding:
-    """An image, clip or video as tokens in an LM's space, with whatever else that LM needs to place them."""
+    """An image, clip or video as tokens in an LM's space, with whatever else that LM needs to place them.
+
+    Attributes:
+        tensor: [tokens, LM hidden size]. `len` gives the tokens.
+        modality: "image", "audio" or "video".
+        grid: The tokens as (pieces, rows, columns). None unless all pieces are alike, and the tokens are just theirs.
+        tiles: The rows and columns of tiles that the model sees besides the whole picture.
+        times: When each sampled frame of a video appears, in seconds.
+        duration: The seconds of a clip or video.
+        deepstack: Further levels, each shaped like `tensor`, that some LMs add after their first layers.
+        fingerprint: Of the function that made it. A prompt takes only embeddings of its own model.
+        pieces: The tiles, thumbnails or frames that the model saw, in order.
+        size: The height and width of the picture or video, before any resizing.
+        settings: Those of the front end that made it.
+    """
 
     tensor: Tensor
-    """[tokens, LM hidden size]."""
     modality: Modality
     grid: tuple[int, int, int] | None = None
-    """The tokens as (pieces, rows, columns). None unless all pieces are alike, and the tokens are just theirs."""
     tiles: tuple[int, int] = (0, 0)
-    """The rows and columns of tiles that the model sees besides the whole picture."""
     times: tuple[float, ...] = ()
-    """When each sampled frame of a video appears, in seconds."""
     duration: float = 0.0
-    """The seconds of a clip or video."""
     deepstack: tuple[Tensor, ...] = ()
-    """Further levels, each shaped like `tensor`, that some LMs add after their first layers."""
     fingerprint: str = ""
-    """Of the function that made it. A prompt takes only embeddings of its own model."""
     pieces: tuple[Piece, ...] = ()
-    """The tiles, thumbnails or frames that the model saw, in order."""
     size: tuple[int, int] | None = None
-    """The height and width of the picture or video, before any resizing."""
     settings: Mapping[str, Any] = field(default_factory=dict)
-    """Those of the front end that made it."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Embedding":
         """With `change` applied to every level, as in `embedding.map(torch.Tensor.cpu)`."""
@@ -56,6 +65,7 @@ class Embedding:
 
     @property
     def levels(self) -> tuple[Tensor, ...]:
+        """`tensor`, and then those of `deepstack`."""
         return self.tensor, *self.deepstack
 
     @property
@@ -65,6 +75,7 @@ class Embedding:
 
     @property
     def nbytes(self) -> int:
+        """The bytes of all its levels."""
         return self.tensor.nbytes * (1 + len(self.deepstack))
 
     def __len__(self) -> int:

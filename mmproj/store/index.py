@@ -13,7 +13,7 @@ from urllib.parse import quote
 import xxhash
 
 from mmproj.store.manifest import mark_of
-from mmproj.store.shard import Content, Entry, Places, Records, run_of
+from mmproj.store.shard import Entry, Location, Places, Records, run_of
 
 INDEX = "index.sqlite"
 
@@ -78,16 +78,18 @@ class Index:
         rows = self.query("SELECT key, content, stamp, failure FROM entries WHERE key = ?", key)
         return Entry(*rows[0]) if rows else None
 
-    def content(self, id: str) -> tuple[Content, str] | None:
+    def location(self, id: str) -> tuple[Location, str] | None:
         """With the name of its shard."""
-        return next(self._contents("id", id), None)
+        return next(self._locations("id", id), None)
 
-    def contents_in(self, shard: str) -> list[Content]:
-        return sorted((content for content, _ in self._contents("shard", shard)), key=lambda content: content.start)
+    def locations_in(self, shard: str) -> list[Location]:
+        return sorted(
+            (location for location, _ in self._locations("shard", shard)), key=lambda location: location.start
+        )
 
-    def _contents(self, column: str, value: str) -> Iterator[tuple[Content, str]]:
+    def _locations(self, column: str, value: str) -> Iterator[tuple[Location, str]]:
         for *fields, layout, shard in self.query(f"SELECT * FROM contents WHERE {column} = ?", value):
-            yield Content._make([*fields, json.loads(layout)]), shard
+            yield Location._make([*fields, json.loads(layout)]), shard
 
     def places(self, shard: str) -> Places | None:
         """None if the shard is unknown, or was indexed in format 1."""
@@ -131,8 +133,8 @@ class Index:
     def add(self, shard: str, records: Records, places: Places, verified: str | None) -> None:
         """Commit a shard. It is in the store from this moment, and wholly."""
         with self._connection as connection:
-            contents = ((*content[:-1], json.dumps(content.layout), shard) for content in records.contents)
-            connection.executemany("INSERT OR REPLACE INTO contents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", contents)
+            locations = ((*location[:-1], json.dumps(location.layout), shard) for location in records.locations)
+            connection.executemany("INSERT OR REPLACE INTO contents VALUES (?, ?, ?, ?, ?, ?, ?, ?)", locations)
             connection.executemany(_ADD_ENTRY, ((*entry, shard, run_of(shard)) for entry in records.entries))
             connection.execute("INSERT OR REPLACE INTO shards VALUES (?, ?)", (shard, verified))
             connection.execute("INSERT OR REPLACE INTO places VALUES (?, ?)", (shard, json.dumps(places)))

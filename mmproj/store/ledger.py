@@ -35,7 +35,8 @@ class Ledger:
         listed = dict(manifest.shards)
         self.damaged = [name for name in names if not self._is_whole(name, indexed, listed)]
         self._update(shards=listed, id=manifest.id or uuid.uuid4().hex, version=VERSION)
-        # Shards of unknown content go first, so that an entry which they had replaced is not moved as if it held.
+        # A shard that cannot be read at all may have replaced entries of the others. Mending it first withdraws
+        # those, so that mending the others does not copy them as if they were current.
         for name in sorted(self.damaged, key=self.index.shards().__contains__):
             self._mend(name)
         if self.damaged or len(indexed) < len(names):
@@ -43,8 +44,8 @@ class Ledger:
 
     def _opened_index(self) -> Index:
         index = Index(self.folder / INDEX)
-        is_sealed = self.manifest.index is not None
-        if not (is_current(index, self.manifest, self.folder) if is_sealed else index.is_sound()):
+        has_checksum = self.manifest.index is not None
+        if not (is_current(index, self.manifest, self.folder) if has_checksum else index.is_sound()):
             self._update(index=None)
             index.close()
             for name in (INDEX, f"{INDEX}-journal"):
@@ -76,17 +77,17 @@ class Ledger:
     def _mend(self, name: str) -> None:
         """Move all that is whole in a damaged shard to a new one, record the rest as failed, and set it aside."""
         shard, draft, gone = Shard(self.folder, name, self.index.places(name)), Draft(self.manifest.owner), set()
-        for content in self.index.contents_in(name):
+        for location in self.index.locations_in(name):
             try:
-                draft.add_stored(content, shard.stored(content))
+                draft.add_stored(location, shard.stored(location))
             except Damaged:
-                gone.add(content.id)
-        # An entry that came later than one of its replacements takes over the duty of hiding what was replaced.
+                gone.add(location.id)
+        # This shard hid some keys' older rows. The new shard repeats those keys' entries, so that they stay hidden.
         marks = set(self.manifest.shards.get(name, []))
         entries = {
             each.key: each for each in [*self.index.depending_on(name), *(e for e, _ in self.index.marked(marks))]
         }
-        entries |= {key: Entry(key, failure=LOST) for key, each in entries.items() if each.content in gone}
+        entries |= {key: Entry(key, failure=LOST) for key, each in entries.items() if each.digest in gone}
         if name not in self.index.shards():
             entries |= {each.key: each for each in losses(self.index, self.manifest, [name])}
         draft.records.entries.extend(entries.values())
@@ -106,7 +107,7 @@ class Ledger:
 
     def _commit_alone(self, draft: Draft) -> None:
         """Whatever is written next belongs to a later run, and so replaces these entries."""
-        if draft.records.entries or draft.records.contents:
+        if draft.records.entries or draft.records.locations:
             self.commit(draft.write(self.folder, self.run), draft.records)
             self.run += 1
 
@@ -115,7 +116,7 @@ class Ledger:
         self.index.add(name, records, Shard(self.folder, name).places, stamp_of(self.folder / SHARDS / name))
         self._update(shards={**self.manifest.shards, name: records.replaced})
 
-    def seal(self) -> None:
+    def record_checksum(self) -> None:
         """With the index's checksum, readers can trust it without reading the shards."""
         if self.manifest.index is None:
             self._update(index=checksum_of(self.index.path))
@@ -147,11 +148,11 @@ def writing(folder: Path, manifest_for: Callable[[Path, Manifest | None], Manife
                 manifest.write(folder)
             stack.callback((ledger := Ledger(folder, manifest)).index.close)
             if found and manifest.fingerprint != found.fingerprint and not ledger.index.modalities():
-                # Another model has taken over a store of nothing but failures, which are not its own.
+                # A store of nothing but failures may change its model. The old model's failures are then forgotten.
                 ledger.record(list(map(Entry, ledger.index.failures())))
         yield ledger
         with writes_to(folder):
-            ledger.seal()
+            ledger.record_checksum()
 
 
 def _found(folder: Path) -> tuple[Manifest | None, bool]:

@@ -37,7 +37,18 @@ class Report(NamedTuple):
 
 
 class Store(Mapping[str, Embedding]):
-    """Keys, in sorted order, to Embeddings. Items appear as a running job commits them."""
+    """Keys, in sorted order, to Embeddings. Items appear as a running job commits them.
+
+    `open_store` makes one. It needs no model, and can go to DataLoader workers.
+
+    Attributes:
+        folder: Where it lies.
+        manifest: What made it: `model`, `revision`, `fingerprint`, `settings` and `storage`.
+
+    Raises:
+        KeyError: For a key that it lacks, with the cause if that has failed.
+        StoreError: For a key whose rows are damaged.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
@@ -61,9 +72,9 @@ class Store(Mapping[str, Embedding]):
         return self._ask(Index.failures)
 
     def __getitem__(self, key: Key) -> Embedding:
-        if (entry := self._entry(key)) is None or entry.content is None:
+        if (entry := self._entry(key)) is None or entry.digest is None:
             raise KeyError(f"{key} failed: {entry.failure}" if entry and entry.failure else key)
-        if (found := self._ask(Index.content, entry.content)) is None:
+        if (found := self._ask(Index.location, entry.digest)) is None:
             raise StoreError(f"the shard that held {key} is lost; run the job again")
         return self._shard(found[1]).embedding(found[0], self.manifest.fingerprint, self.manifest.settings)
 
@@ -76,7 +87,7 @@ class Store(Mapping[str, Embedding]):
         return entry
 
     def __contains__(self, key: Any) -> bool:
-        return (entry := self._entry(key)) is not None and entry.content is not None
+        return (entry := self._entry(key)) is not None and entry.digest is not None
 
     def __iter__(self) -> Iterator[str]:
         self._refresh()
@@ -123,5 +134,16 @@ class Store(Mapping[str, Embedding]):
 
 
 def open_store(folder: str | os.PathLike[str]) -> Store:
-    """The store in a folder, as a Mapping of key to Embedding. Raises StoreError if the folder holds none."""
+    """A store, as a Mapping of key to Embedding.
+
+    Args:
+        folder: What `embed` was given as `out`.
+
+    Raises:
+        StoreError: If the folder holds no store.
+
+    Example:
+        store = mmproj.open_store("embeddings")
+        store["photos/cat.jpg"].tensor, store.failures
+    """
     return Store(Path(folder).expanduser())

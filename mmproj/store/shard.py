@@ -27,6 +27,7 @@ from mmproj.spec.embedding import Embedding, Piece
 SHARDS = "shards"
 _NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int8: "I8", torch.uint8: "U8"}
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+_ENTRY_FIELDS = ("key", "content", "stamp", "failure")
 _LAYOUT = ("grid", "tiles", "times", "duration", "size")
 
 
@@ -35,16 +36,17 @@ class Damaged(StoreError):
 
 
 class Entry(NamedTuple):
-    """What became of a key. With neither content nor failure, it is forgotten."""
+    """What became of a key. With neither a digest nor failure, it is forgotten."""
 
     key: str
-    content: str | None = None
+    digest: str | None = None
+    """Of its media, which is the id of their embedding's location."""
     stamp: str | None = None
     """A file's size and times, by which a rerun knows it unchanged without reading it."""
     failure: str | None = None
 
 
-class Content(NamedTuple):
+class Location(NamedTuple):
     """Where one embedding lies: `levels` times `tokens` rows of the tensor that is named after its modality."""
 
     id: str
@@ -58,7 +60,7 @@ class Content(NamedTuple):
 
 class Records(NamedTuple):
     entries: list[Entry]
-    contents: list[Content]
+    locations: list[Location]
     replaced: list[int]
     """The marks of the keys that had other rows before."""
     owner: Mapping[str, Any] | None
@@ -79,20 +81,24 @@ class Draft:
         layout["pieces"] = [[*piece, len(list(alike))] for piece, alike in groupby(embedding.pieces)]
         rows = torch.cat(levels) if embedding.deepstack else embedding.tensor
         parts = _quantised(rows) if self._int8 else [rows]
-        self.add_stored(Content(id, embedding.modality, 0, len(embedding), len(levels), _crc32(parts), layout), parts)
+        self.add_stored(Location(id, embedding.modality, 0, len(embedding), len(levels), _crc32(parts), layout), parts)
 
-    def add_stored(self, content: Content, parts: Sequence[Tensor]) -> None:
+    def add_stored(self, location: Location, parts: Sequence[Tensor]) -> None:
         """Rows as a shard holds them, and then any scales."""
-        self.records.contents.append(content._replace(start=self._rows[content.modality]))
-        self._rows[content.modality] += len(parts[0])
-        for name, part in zip((content.modality, f"{content.modality}.scale"), parts, strict=False):
+        self.records.locations.append(location._replace(start=self._rows[location.modality]))
+        self._rows[location.modality] += len(parts[0])
+        for name, part in zip((location.modality, f"{location.modality}.scale"), parts, strict=False):
             self._parts[name].append(part)
             self.nbytes += part.nbytes
 
     def write(self, folder: Path, run: int) -> str:
         """The parts go to the file one by one: joining them first would copy the whole shard."""
-        listed = {kind: [each._asdict() for each in getattr(self.records, kind)] for kind in ("entries", "contents")}
-        text = json.dumps(self.records._asdict() | listed, separators=(",", ":")).encode()
+        entries, locations, replaced, owner = self.records
+        records = {
+            "entries": [dict(zip(_ENTRY_FIELDS, entry, strict=True)) for entry in entries],
+            "contents": [location._asdict() for location in locations],
+        }
+        text = json.dumps(records | {"replaced": replaced, "owner": owner}, separators=(",", ":")).encode()
         text += b" " * (-len(text) % 8)
         # The records come first, so that a file that is cut short keeps them. This order keeps every tensor aligned.
         tensors = [("records", [torch.frombuffer(bytearray(text), dtype=torch.uint8)])]
@@ -130,11 +136,9 @@ class Shard:
 
     def records(self) -> Records:
         found = json.loads(self._head[1])
-        entries, contents = (
-            [Entry(**each) for each in found["entries"]],
-            [Content(**each) for each in found["contents"]],
-        )
-        return Records(entries, contents, found.get("replaced", []), found.get("owner"))
+        entries = [Entry(*map(each.get, _ENTRY_FIELDS)) for each in found["entries"]]
+        locations = [Location(**each) for each in found["contents"]]
+        return Records(entries, locations, found.get("replaced", []), found.get("owner"))
 
     @cached_property
     def _head(self) -> tuple[Places, bytes]:
@@ -155,30 +159,32 @@ class Shard:
 
     def verified(self) -> Records:
         """Its records, once every byte has been checked."""
-        for content in (records := self.records()).contents:
-            self.stored(content)
+        for location in (records := self.records()).locations:
+            self.stored(location)
         return records
 
-    def embedding(self, content: Content, fingerprint: str, settings: Mapping[str, Any]) -> Embedding:
-        rows, *scales = self.stored(content)
+    def embedding(self, location: Location, fingerprint: str, settings: Mapping[str, Any]) -> Embedding:
+        rows, *scales = self.stored(location)
         rows = (rows * scales[0][:, None]).to(getattr(torch, settings["dtype"])) if scales else rows
-        tensor, *deepstack = rows.chunk(content.levels) if content.levels > 1 else (rows,)
-        layout: Any = {key: tuple(value) if isinstance(value, list) else value for key, value in content.layout.items()}
+        tensor, *deepstack = rows.chunk(location.levels) if location.levels > 1 else (rows,)
+        layout: Any = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in location.layout.items()
+        }
         layout["pieces"] = tuple(Piece(*piece) for *piece, count in layout.get("pieces", ()) for _ in range(count))
         maker: Any = {"fingerprint": fingerprint, "settings": dict(settings)}
-        return Embedding(tensor, content.modality, **layout, deepstack=tuple(deepstack), **maker)
+        return Embedding(tensor, location.modality, **layout, deepstack=tuple(deepstack), **maker)
 
-    def stored(self, content: Content) -> list[Tensor]:
+    def stored(self, location: Location) -> list[Tensor]:
         """One item's rows, and then any scales, once they have matched their checksum."""
-        parts, names = [], (content.modality, f"{content.modality}.scale")
+        parts, names = [], (location.modality, f"{location.modality}.scale")
         with self._opened() as file:
             for dtype, row, first in (self.places[name] for name in names if name in self.places):
-                part = torch.empty((content.tokens * content.levels, *row), dtype=_DTYPES[dtype], device="cpu")
-                file.seek(first + content.start * math.prod(row) * part.itemsize)
+                part = torch.empty((location.tokens * location.levels, *row), dtype=_DTYPES[dtype], device="cpu")
+                file.seek(first + location.start * math.prod(row) * part.itemsize)
                 if file.readinto(_bytes(part)) < part.nbytes:  # type: ignore[attr-defined]
                     raise self._damage("it is cut short")
                 parts.append(part)
-        if _crc32(parts) != content.crc32:
+        if _crc32(parts) != location.crc32:
             raise self._damage("some rows do not match their checksum")
         return parts
 

@@ -45,7 +45,7 @@ def check_own(name: str, records: Records, manifest: Manifest) -> None:
 def losses(index: Index, manifest: Manifest, unread: Iterable[str]) -> list[Entry]:
     """Failures for the keys that would be wrong without these shards: their rows are gone, or are an older version."""
     marked = ((name, *each) for name in unread for each in index.marked(manifest.shards.get(name, [])))
-    stale = (entry.key for name, entry, run in marked if entry.content and run < run_of(name))
+    stale = (entry.key for name, entry, run in marked if entry.digest and run < run_of(name))
     return [Entry(key, failure=LOST) for key in dict.fromkeys([*stale, *index.dangling()])]
 
 

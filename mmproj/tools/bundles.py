@@ -34,12 +34,25 @@ _PROMPT_FILES = (
 
 
 def save_graph(graph: ProjectionGraph, path: Place) -> None:
+    """Write a graph as JSON with a version and a checksum. It holds its constants, and no weights.
+
+    Args:
+        graph: From a builder.
+        path: The file, which is replaced whole or not at all.
+    """
     with atomically(Path(path)) as out:
         out.write(json.dumps(to_json(graph.hir)).encode())
 
 
 def load_graph(path: Place) -> ProjectionGraph:
-    """A saved graph. It needs neither a config nor a builder."""
+    """A saved graph. It needs neither a config nor a builder.
+
+    Args:
+        path: What `save_graph` wrote.
+
+    Raises:
+        GraphError: If it cannot be read, is damaged, or is of a later version.
+    """
     try:
         return ProjectionGraph.of(from_json(parse_json(Path(path).read_bytes())))
     except (GraphError, OSError, ValueError) as error:
@@ -71,7 +84,16 @@ def new_bundle(out: Place, weights: Mapping[str, Tensor]) -> Iterator[Path]:
 
 
 def extract(model: Place, out: Place, revision: str | None = None) -> None:
-    """Write a model's front end alone: its tensors as they are stored, its configs and its tokenizer."""
+    """Write a model's front end alone: its tensors as they are stored, its configs and its tokenizer.
+
+    Args:
+        model: A Hub id or a folder.
+        out: A new or empty folder, which `load` then opens offline.
+        revision: A branch, tag or commit on the Hub.
+
+    Raises:
+        CheckpointError: If the model cannot be read, or the folder is not empty or cannot be written.
+    """
     checkpoint = open_checkpoint(model, revision)
     built = [builders.build(checkpoint.config, name) for name in builders.modalities(checkpoint.config)]
     graphs = [hir for each in built for hir in (each.hir, each.join) if hir is not None]

@@ -66,6 +66,10 @@ def join_sizes(config: Config, modality: Modality, source: Any) -> list[Size]:
 def summary(config: Config, modality: Modality) -> str:
     """A few lines on one modality's graph: its inputs, outputs and parameters, and the cost of an example.
 
+    Args:
+        config: From `load_config`.
+        modality: "image", "video" or "audio".
+
     Raises:
         ConfigError: If the model lacks that modality.
     """

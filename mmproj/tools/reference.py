@@ -91,8 +91,8 @@ def _decoded(front: FrontEnd, ours: Embedding, file: str) -> tuple[Any, dict[str
         return Image.fromarray(load_image(file)), {}
     if ours.modality == "audio":
         return load_audio(file, front.pipeline("audio").geometry.rate), {}
-    with open_video(file) as footage:
-        frames = footage.read([footage.times.index(time) for time in ours.times])
+    with open_video(file) as video:
+        frames = video.read([video.times.index(time) for time in ours.times])
         return np.stack([rgb(frame) for frame in frames]), {"do_sample_frames": False}
 
 

@@ -44,9 +44,18 @@ def _attribute(name: str) -> str:
 
 
 class GraphModule(nn.Module):
-    """A graph whose weights with the given prefixes are float32 parameters. It runs on the plain lowering.
+    """A graph whose chosen weights are float32 parameters. It moves, copies and pickles as any torch module does.
 
-    The rest stay frozen. `dtype` is that of the matrix products. It moves, copies and pickles as any module does.
+    Args:
+        graph: From a builder, or from `attach`.
+        weights: A checkpoint, or any mapping of name to tensor.
+        train: The prefixes of the weights that train. The rest stay frozen.
+        device: Any of torch's.
+        dtype: That of the matrix products.
+
+    Raises:
+        ConfigError: If a prefix names no weight.
+        CheckpointError: If a weight is missing or misshapen.
     """
 
     def __init__(
@@ -92,13 +101,16 @@ class GraphModule(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._device = next((parameter.device for parameter in self.parameters()), self._device)  # map_location
+        self._device = next(
+            (parameter.device for parameter in self.parameters()), self._device
+        )  # torch.load may move it
         self._bind()
 
     def _modules_to_bind(self, hir: Module) -> list[Module]:
         return [hir.select([hir.main])]
 
     def forward(self, media: Any, sizes: SizesLike | None = None) -> Any:
+        """[tokens, width], from what `graph_inputs` gives."""
         return self._plans[0](media, sizes)
 
     def weights(self) -> dict[str, Tensor]:
@@ -109,7 +121,20 @@ class GraphModule(nn.Module):
 class Projector(GraphModule):
     """A head of your own on a model's tower, or on raw patches or frames. Call it with a list of media.
 
-    `base` is a model, or a config that needs no weights. Other keywords are the model's preprocessing options.
+    Args:
+        base: A Hub id or a folder; or `raw_patches()` or `raw_frames()`.
+        modality: "image", "video" or "audio".
+        head: Such as `mlp(576)`, or any function of the features and a place for weights.
+        train, device, dtype: As for GraphModule. By default, the head alone trains.
+        revision, options: As for `load`.
+
+    Raises:
+        ConfigError: If the base takes no such media, or has no such option.
+
+    Example:
+        projector = projectors.Projector("openai/whisper-tiny", "audio", projectors.mlp(576, stack=4))
+        (rows,) = projector(["clip.flac"])
+        projector.save("bundle")
     """
 
     def __init__(

@@ -157,10 +157,10 @@ def dialect(config: Config, spell: Speller) -> Dialect:
     def audio(clip: Embedding) -> Phrase:
         return [spell(token("boa", 256_000)), len(clip), spell(token("eoa", 258_883))]
 
-    def video(film: Embedding) -> Phrase:
+    def video(embedding: Embedding) -> Phrase:
         parts: list[str | int] = []
-        for time in film.times:
-            parts += [" ", f"{clock(time)} {start}", len(film) // len(film.times), end]
+        for time in embedding.times:
+            parts += [" ", f"{clock(time)} {start}", len(embedding) // len(embedding.times), end]
         return parts[1:]
 
     placeholders = {

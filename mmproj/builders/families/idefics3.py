@@ -139,13 +139,13 @@ def dialect(config: Config, spell: Speller) -> Dialect:
             parts.append("\n\n" if row == rows else "\n")
         return [*parts, whole, tile, edge]
 
-    def video(film: Embedding) -> Phrase:
-        count, length = _in_words(len(film.times)), timedelta(seconds=int(film.duration))
+    def video(embedding: Embedding) -> Phrase:
+        count, length = _in_words(len(embedding.times)), timedelta(seconds=int(embedding.duration))
         parts: list[str | int] = [
             f"You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
         ]
-        for time in film.times:
-            parts += [f"\nFrame from {clock(time)}:{whole}", len(film) // len(film.times), edge]
+        for time in embedding.times:
+            parts += [f"\nFrame from {clock(time)}:{whole}", len(embedding) // len(embedding.times), edge]
         return [*parts, "\n\n"]
 
     token = token_id(config, "image", 128_257)

@@ -110,9 +110,9 @@ def dialect(config: Config, spell: Speller, first_id: int) -> Dialect:
     handoff = _Handoff(merge=tower.merge, group=tower.group)
     token, (start, end) = plain["video"].token, plain["video"].delimiters
 
-    def video(film: Embedding) -> Phrase:
-        times = handoff.piece_times(film)
-        return [part for time in times for part in (f"<{time:.1f} seconds>{start}", len(film) // len(times), end)]
+    def video(embedding: Embedding) -> Phrase:
+        times = handoff.piece_times(embedding)
+        return [part for time in times for part in (f"<{time:.1f} seconds>{start}", len(embedding) // len(times), end)]
 
     return Dialect(plain | {"video": Placeholder(token, video, marker=start + spell(token) + end)}, handoff)
 

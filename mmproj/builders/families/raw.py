@@ -12,14 +12,24 @@ MODEL_TYPE = "mmproj_raw"
 
 
 def raw_patches(size: int = 224, patch: int = 16) -> Config:
-    """Pictures stretched to a square, as patches of values from -1 to 1."""
+    """Pictures stretched to a square, as patches of values from -1 to 1.
+
+    Args:
+        size: The side of the square, in pixels.
+        patch: The side of a patch.
+    """
     return Config.of(
         {"config.json": {"model_type": MODEL_TYPE, "vision_config": {"image_size": size, "patch_size": patch}}}
     )
 
 
 def raw_frames(frame: int = 640, rate: int = 16_000) -> Config:
-    """Clips as frames of samples, in windows of 750 frames."""
+    """Clips as frames of samples, in windows of 750 frames.
+
+    Args:
+        frame: The samples in one.
+        rate: Samples a second.
+    """
     return Config.of(
         {"config.json": {"model_type": MODEL_TYPE, "audio_config": {"frame": frame, "sampling_rate": rate}}}
     )

@@ -96,7 +96,7 @@ class _Pulser:
             return ops.clamp(ops.clamp((rows + pad - size) // hop + 1, low=0), high=self._for_a_clip_of(counts, fed))
 
         made = seen
-        if not (counts is lengths and hop == 1 and pad == size - 1):  # a causal window keeps pace with its input
+        if not (counts is lengths and hop == 1 and pad == size - 1):  # that window gives a row for each that it gets
             ends, so_far = self._ends.reshape(-1), complete(seen.after, self._fed_after)
             after = ends * self._for_a_clip_of(counts, self._fed_after) + (1 - ends) * so_far
             made = _Progress(complete(seen.before, self._fed_before), after)

@@ -24,7 +24,7 @@ _LOSSLESS = {"WAV", "WAVEX", "RF64", "W64", "AIFF", "AU", "CAF", "FLAC", "NIST"}
 Blocks = Generator[tuple[NDArray[Any], int], None, None]
 
 
-class Sound(NamedTuple):
+class OpenAudio(NamedTuple):
     blocks: Blocks
     """[samples, channels], each with its rate."""
     stated: Callable[[], tuple[int, int] | None]
@@ -37,24 +37,26 @@ def check_length(count: int, rate: int) -> None:
 
 
 @contextmanager
-def open_sound(file: IO[bytes]) -> Iterator[Sound]:
-    format, count, rate = sound_header(file)
+def open_audio(file: IO[bytes]) -> Iterator[OpenAudio]:
+    format, count, rate = audio_header(file)
     # FFmpeg misjudges where a short Vorbis stream ends. libsndfile glitches when an MP3 is read in blocks.
     if format in _LOSSLESS or (format == "OGG" and _is_whole(file, count / rate)):
         check_length(count, rate)
-        sound = Sound(_libsndfile_blocks(file), lambda: (count, rate))
+        audio = OpenAudio(_libsndfile_blocks(file), lambda: (count, rate))
     else:
         is_mp3 = format == "MP3"
-        sound = Sound(_ffmpeg_blocks(file), lambda: (count, rate) if is_mp3 and _is_whole(file, count / rate) else None)
-    with closing(sound.blocks):
-        yield sound
+        audio = OpenAudio(
+            _ffmpeg_blocks(file), lambda: (count, rate) if is_mp3 and _is_whole(file, count / rate) else None
+        )
+    with closing(audio.blocks):
+        yield audio
 
 
-def sound_header(file: IO[bytes]) -> tuple[str | None, int, int]:
+def audio_header(file: IO[bytes]) -> tuple[str | None, int, int]:
     """The format, samples and rate. No format for what is FFmpeg's: one unknown here, no length, or MP3 in a WAV."""
-    with suppress(soundfile.SoundFileError), _libsndfile(file) as sound:
-        if 0 < sound.frames < 2**62 and (sound.format == "MP3" or not sound.subtype.startswith("MPEG")):
-            return sound.format, sound.frames, sound.samplerate
+    with suppress(soundfile.SoundFileError), _libsndfile(file) as audio:
+        if 0 < audio.frames < 2**62 and (audio.format == "MP3" or not audio.subtype.startswith("MPEG")):
+            return audio.format, audio.frames, audio.samplerate
     return None, 0, 0
 
 
@@ -77,22 +79,22 @@ def _libsndfile(file: IO[bytes]) -> Iterator[soundfile.SoundFile]:
     before = place.tell()
     place.seek(0)
     try:
-        with soundfile.SoundFile(os.dup(place.fileno()) if place is raw else Nameless(file)) as sound:
-            yield sound
+        with soundfile.SoundFile(os.dup(place.fileno()) if place is raw else Nameless(file)) as audio:
+            yield audio
     finally:
         place.seek(before)
 
 
 def _libsndfile_blocks(file: IO[bytes]) -> Blocks:
     try:
-        with _libsndfile(file) as sound:
-            dtype = "int16" if sound.subtype == "PCM_16" else "float32"  # numpy converts faster
+        with _libsndfile(file) as audio:
+            dtype = "int16" if audio.subtype == "PCM_16" else "float32"  # numpy converts faster
             count = 0  # `tell` fails for codecs that cannot seek
-            while len(block := sound.read(BLOCK, dtype, always_2d=True)):
+            while len(block := audio.read(BLOCK, dtype, always_2d=True)):
                 count += len(block)
-                yield block, sound.samplerate
-            if count < sound.frames:
-                raise MediaError(f"truncated: it holds {count} of {sound.frames} samples")
+                yield block, audio.samplerate
+            if count < audio.frames:
+                raise MediaError(f"truncated: it holds {count} of {audio.frames} samples")
     except soundfile.SoundFileError as error:
         raise MediaError(f"truncated or damaged ({error})") from error
 

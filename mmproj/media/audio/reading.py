@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from mmproj.errors import MediaError
-from mmproj.media.audio.decoders import BLOCK, Sound, check_length, open_sound
+from mmproj.media.audio.decoders import BLOCK, OpenAudio, check_length, open_audio
 from mmproj.media.source import File, blaming, is_file, name_of, opened
 
 AudioSource = File | tuple[Any, int] | Mapping[str, Any]
@@ -26,16 +26,24 @@ _LOUDEST = 64
 
 
 def load_audio(source: AudioSource, rate: int = 16_000) -> Samples:
-    """A recording as float32 mono at this rate. Channels are averaged."""
+    """A recording as float32 mono at this rate. Channels are averaged.
+
+    Args:
+        source: A path, bytes, a file object or (samples, sample_rate).
+        rate: Samples a second.
+
+    Raises:
+        MediaError: If it cannot be read, or is past a limit.
+    """
     with blaming(name_of(source)):
         return np.concatenate(list(read_audio(source, rate)))
 
 
 def read_audio(source: AudioSource, rate: int) -> Iterator[Samples]:
     check_rate(rate)
-    with _open(source) as sound:
+    with _open(source) as audio:
         count = 0
-        for block in _resampled(sound.blocks, rate):
+        for block in _resampled(audio.blocks, rate):
             count += len(block)
             check_length(count, rate)
             yield block
@@ -51,8 +59,8 @@ def chunk_as_mono(chunk: Any) -> Samples:
 
 def audio_length(source: AudioSource, rate: int) -> int:
     """The samples that `read_audio` gives. A file that states no exact length is decoded to be counted."""
-    with _open(source) as sound:
-        stated, runs = sound.stated(), groupby(sound.blocks, key=lambda block: block[1])
+    with _open(source) as audio:
+        stated, runs = audio.stated(), groupby(audio.blocks, key=lambda block: block[1])
         counts = [stated] if stated else [(_counted(run, own), own) for own, run in runs]
     for _, own in counts:
         check_rate(own)
@@ -68,7 +76,7 @@ def _counted(blocks: Iterable[tuple[NDArray[Any], int]], rate: int) -> int:
     return count
 
 
-class Recording:
+class SpooledAudio:
     """A clip's samples. A long one lies in a temporary file, so that memory does not grow with it."""
 
     def __init__(self, source: AudioSource, rate: int) -> None:
@@ -113,14 +121,14 @@ def _mono(block: NDArray[Any]) -> Samples:
 
 
 @contextmanager
-def _open(source: object) -> Iterator[Sound]:
+def _open(source: object) -> Iterator[OpenAudio]:
     if isinstance(source, Mapping) and {"array", "sampling_rate"} <= source.keys():
         source = source["array"], source["sampling_rate"]
     if isinstance(source, tuple) and len(source) == 2:
         yield _of_array(*source)
     elif is_file(source):
-        with opened(source) as file, open_sound(file) as sound:
-            yield sound
+        with opened(source) as file, open_audio(file) as audio:
+            yield audio
     else:
         raise MediaError("give a path, bytes, a file object or (samples, sample_rate): samples alone have no rate")
 
@@ -147,12 +155,12 @@ def _channels_last(values: Any) -> NDArray[Any]:
     return samples
 
 
-def _of_array(array: Any, rate: Any) -> Sound:
+def _of_array(array: Any, rate: Any) -> OpenAudio:
     check_rate(rate)
     samples = _channels_last(array)
     check_length(len(samples), rate)
     blocks = ((samples[start : start + BLOCK], int(rate)) for start in range(0, len(samples), BLOCK))
-    return Sound(blocks, lambda: (len(samples), int(rate)))
+    return OpenAudio(blocks, lambda: (len(samples), int(rate)))
 
 
 def check_rate(rate: Any) -> None:

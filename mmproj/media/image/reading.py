@@ -52,7 +52,14 @@ class ManyPages(MediaError):
 
 
 def load_image(source: ImageSource) -> Pixels:
-    """An image as uint8 [height, width, 3]: upright, in RGB, and on white where it is transparent."""
+    """An image as uint8 [height, width, 3]: upright, in RGB, and on white where it is transparent.
+
+    Args:
+        source: A path, bytes, a file object, a PIL image, an array or a tensor.
+
+    Raises:
+        MediaError: If it cannot be read, or is past a limit.
+    """
     with blaming(name_of(source)):
         return rgb(read_image(source))
 

@@ -36,7 +36,7 @@ def _decoder(container: InputContainer) -> tuple[Any, Any]:
     return stream, decoder
 
 
-class Movie:
+class FfmpegVideo:
     def __init__(self, file: IO[bytes], container: InputContainer) -> None:
         self._file, self._container = file, container
         self._stream, self._decoder = _decoder(container)
@@ -124,7 +124,7 @@ class Movie:
             while frame.pts < stamp:
                 if (following := next(frames, None)) is not None:
                     frame = following
-                elif frame.pts == self._stamps[-2]:  # the last packet was a second field, or said "as before"
+                elif frame.pts == self._stamps[-2]:  # the last packet held half a frame, or only repeated one
                     break
                 else:
                     raise MediaError(_UNDECODABLE)

@@ -20,10 +20,16 @@ MAX_SAMPLED_PIXELS = 2_000_000_000
 
 
 class Video(NamedTuple):
+    """What `load_video` gives.
+
+    Attributes:
+        frames: uint8 [frames, height, width, 3], upright.
+        times: When each frame appears, in seconds from the first.
+        duration: The seconds of the whole video.
+    """
+
     frames: Pixels
-    """uint8 [frames, height, width, 3], upright."""
     times: tuple[float, ...]
-    """When each frame appears, in seconds from the first."""
     duration: float
 
 
@@ -34,7 +40,7 @@ class Sampled(NamedTuple):
     rate: float
 
 
-class Footage(Protocol):
+class OpenVideo(Protocol):
     """An open video. Only `read` converts frames to pixels."""
 
     size: tuple[int, int]
@@ -61,38 +67,38 @@ class _Stills:
 
 
 @contextmanager
-def open_video(source: object) -> Iterator[Footage]:
+def open_video(source: object) -> Iterator[OpenVideo]:
     if isinstance(source, tuple) and len(source) == 2:
         yield _Stills(*source)
     elif is_file(source):
-        with opened(source) as file, (_animation if holds_animation(file) else _movie)(file) as footage:
-            yield footage
+        with opened(source) as file, (_animation if holds_animation(file) else _through_ffmpeg)(file) as video:
+            yield video
     else:
         raise MediaError("not a video: give a path, bytes, a file object or (frames, frames_per_second)")
 
 
 @contextmanager
-def _animation(file: IO[bytes]) -> Iterator[Footage]:
+def _animation(file: IO[bytes]) -> Iterator[OpenVideo]:
     with as_image(file) as image:
         yield Animation(image)
 
 
 @contextmanager
-def _movie(file: IO[bytes]) -> Iterator[Footage]:
+def _through_ffmpeg(file: IO[bytes]) -> Iterator[OpenVideo]:
     from mmproj.media.container import open_container  # FFmpeg is slow to load
-    from mmproj.media.video.ffmpeg import Movie
+    from mmproj.media.video.ffmpeg import FfmpegVideo
 
     with open_container(file, "a video") as container:
-        yield Movie(file, container)
+        yield FfmpegVideo(file, container)
 
 
-def shown_at(footage: Footage, slots: Sequence[int]) -> list[int]:
+def shown_at(video: OpenVideo, slots: Sequence[int]) -> list[int]:
     """The frames to take for indices that were picked as if the frame rate were constant.
 
     Each is the frame on show in the middle of its slot. Where that would repeat one, its neighbours stand in.
     """
-    count = len(footage.times)
-    indices = [bisect_right(footage.times, (slot + 0.5) * footage.duration / count) - 1 for slot in slots]
+    count = len(video.times)
+    indices = [bisect_right(video.times, (slot + 0.5) * video.duration / count) - 1 for slot in slots]
     for at in range(len(indices)):
         earliest = indices[at - 1] + 1 if at else 0
         indices[at] = min(max(indices[at], earliest), count - len(indices) + at)
@@ -106,13 +112,21 @@ def check_sampled(count: int, height: int, width: int, way_out: str) -> None:
 
 
 def load_video(source: VideoSource, frames: int = 32) -> Video:
-    """At most `frames` frames, spread evenly over the video's time."""
-    with blaming(name_of(source)), open_video(source) as footage:
+    """At most `frames` frames, spread evenly over the video's time.
+
+    Args:
+        source: A path, bytes, a file object or (frames, frames_per_second).
+        frames: The most to take.
+
+    Raises:
+        MediaError: If it cannot be read, or is past a limit.
+    """
+    with blaming(name_of(source)), open_video(source) as video:
         if frames < 1:
             raise MediaError(f"cannot take {frames} frames")
-        indices = shown_at(footage, evenly(frames, len(footage.times)))
-        check_sampled(len(indices), *footage.size, "ask for fewer")
-        pixels = np.empty((len(indices), *footage.size, 3), np.uint8)
-        for slot, frame in zip(pixels, footage.read(indices), strict=True):
+        indices = shown_at(video, evenly(frames, len(video.times)))
+        check_sampled(len(indices), *video.size, "ask for fewer")
+        pixels = np.empty((len(indices), *video.size, 3), np.uint8)
+        for slot, frame in zip(pixels, video.read(indices), strict=True):
             slot[...] = rgb(frame)
-        return Video(pixels, tuple(footage.times[index] for index in indices), footage.duration)
+        return Video(pixels, tuple(video.times[index] for index in indices), video.duration)

@@ -11,15 +11,24 @@ from torch import nn
 from mmproj.errors import CheckpointError, PromptError
 from mmproj.prompt.towers import Dropped, input_device
 
-Model = TypeVar("Model", bound=nn.Module)
+ModelT = TypeVar("ModelT", bound=nn.Module)
 
 _LM_PARTS = ("language_model", "text_model", "decoder")
 
 
-def drop_tower(model: Model) -> Model:
+def drop_tower(model: ModelT) -> ModelT:
     """Free the towers and projectors of a transformers model, in place.
 
     Its `save_pretrained` still writes a whole checkpoint: it reads the tower again from where the model was loaded.
+
+    Args:
+        model: As `from_pretrained` gives it, before any wrapping. It is returned.
+
+    Raises:
+        PromptError: If it has no tower beside an LM.
+
+    Example:
+        lm = mmproj.drop_tower(AutoModelForImageTextToText.from_pretrained(name))
     """
     base: Any = model.base_model
     children = dict(base.named_children())
@@ -33,8 +42,17 @@ def drop_tower(model: Model) -> Model:
     return model
 
 
-def restore_tower(lm: Model, model: str | os.PathLike[str], revision: str | None = None) -> Model:
-    """Undo `drop_tower`, with the weights of `model`: a folder or a Hub id. Other weights than its own are refused."""
+def restore_tower(lm: ModelT, model: str | os.PathLike[str], revision: str | None = None) -> ModelT:
+    """Undo `drop_tower`, in place.
+
+    Args:
+        lm: The model without its tower. It is returned.
+        model: A folder or a Hub id that holds that tower.
+        revision: A branch, tag or commit on the Hub.
+
+    Raises:
+        CheckpointError: If that cannot be read, or holds other weights than were dropped.
+    """
     for name, tower in _towers_for(lm, model, revision).items():
         setattr(lm.base_model, name, tower.to(input_device(lm)))
     vars(lm).pop("save_pretrained", None)
