@@ -17,13 +17,15 @@ from mmproj.errors import (
     StoreError,
 )
 from mmproj.hir import ProjectionGraph
-from mmproj.jobs.bulk import embed, estimate
-from mmproj.media import Video, load_audio, load_image, load_video
+from mmproj.jobs.bulk import embed
+from mmproj.jobs.estimating import estimate
+from mmproj.jobs.precomputing import precompute
+from mmproj.media import Page, TimeRange, Video, load_audio, load_image, load_video, pages_of
 from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower, restore_tower
 from mmproj.runtime import Plan, bind, compare, profile, transform
 from mmproj.spec.config import Config
-from mmproj.spec.embedding import Embedding, Piece
-from mmproj.store import Store, open_store
+from mmproj.spec.embedding import Embedding, Piece, load_embedding
+from mmproj.store import Store, Stores, merge, open_store
 from mmproj.tools.bundles import extract, load_graph, save_graph
 from mmproj.tools.inspection import graph_inputs, join_sizes, summary
 
@@ -42,6 +44,7 @@ __all__ = [
     "MediaError",
     "MmprojError",
     "NonFiniteError",
+    "Page",
     "Piece",
     "Plan",
     "ProjectionGraph",
@@ -50,6 +53,8 @@ __all__ = [
     "Prompter",
     "Store",
     "StoreError",
+    "Stores",
+    "TimeRange",
     "Video",
     "bind",
     "build_audio_projection_graph",
@@ -66,12 +71,16 @@ __all__ = [
     "load",
     "load_audio",
     "load_config",
+    "load_embedding",
     "load_graph",
     "load_image",
     "load_prompter",
     "load_video",
+    "merge",
     "open_checkpoint",
     "open_store",
+    "pages_of",
+    "precompute",
     "profile",
     "restore_tower",
     "save_graph",

@@ -99,3 +99,16 @@ def encoded_video(frames, rate=10, format="mp4", codec="libx264", stamps=None, s
         if track:
             _write_sound(out, track, sound, 48_000)
     return file.getvalue()
+
+
+def pdf(colours, turned=()):
+    """A page of one by two inches for each colour, which fills its lower half."""
+    objects = ["<</Type/Catalog/Pages 2 0 R>>", ""]
+    for number, colour in enumerate(colours):
+        drawing = " ".join(f"{channel / 255:.5f}" for channel in colour) + " rg 0 0 72 72 re f"
+        page = f"/Parent 2 0 R/MediaBox[0 0 72 144]/Rotate {90 * (number in turned)}/Contents {len(objects) + 2} 0 R"
+        objects += [f"<</Type/Page{page}>>", f"<</Length {len(drawing)}>>stream\n{drawing}\nendstream"]
+    kids = " ".join(f"{3 + 2 * number} 0 R" for number in range(len(colours)))
+    objects[1] = f"<</Type/Pages/Count {len(colours)}/Kids[{kids}]>>"
+    body = "".join(f"{number} 0 obj\n{each}\nendobj\n" for number, each in enumerate(objects, 1))
+    return f"%PDF-1.4\n{body}trailer<</Root 1 0 R>>\n%%EOF".encode()

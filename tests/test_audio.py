@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmproj import MediaError, load_audio
-from mmproj.media.audio.reading import Recording, audio_length
+from mmproj.media.audio.reading import SpooledAudio, audio_length
 from tests.samples import chord, encoded_audio, encoded_video, numbered_frames, voice
 
 WANTED = chord(16_000)
@@ -129,7 +129,7 @@ def test_resampling_in_blocks_equals_resampling_at_once(count, rate):
 
 def test_a_long_recording_reads_back_from_disk():
     samples = np.random.default_rng(0).uniform(-1, 1, 5_000_000).astype(np.float32)
-    recording = Recording((samples, 16_000), 16_000)
+    recording = SpooledAudio((samples, 16_000), 16_000)
     assert recording.length == len(samples)
     assert np.array_equal(recording.read(4_100_000, 4_300_000), samples[4_100_000:4_300_000])
 

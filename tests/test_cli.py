@@ -1,5 +1,10 @@
 """The command line."""
 
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import datasets
 import pytest
 
 import mmproj
@@ -75,3 +80,63 @@ def test_check_passes_what_is_right_and_fails_what_is_not(run, tiny, front, tmp_
     assert (status, said.count("ok   error")) == (0, len(files))
     monkeypatch.setattr(reference, "load_image", lambda file: mmproj.load_image(file)[::-1])
     assert run("check", tiny(name), files[0])[0] == 1
+
+
+def test_a_store_is_kept_from_the_command_line(run, tiny, tmp_path):
+    def facts(*command):
+        status, said, _ = run(*command, "--json")
+        assert status in (0, 3)
+        return json.loads(said)
+
+    keys, parts, whole = (
+        sorted(write_pictures(tmp_path / "in", 6)),
+        [tmp_path / "0", tmp_path / "1"],
+        tmp_path / "whole",
+    )
+    (tmp_path / "in/bad.png").write_bytes(b"")
+    job = "embed", tiny("llava-odd"), "--dtype", "bf16", tmp_path / "in"
+    assert facts(*job, "--dry-run")["nbytes"] == 6 * 25 * 48 * 2
+    assert sum(facts(*job, "--out", part, "--shard", f"{part.name}/2")["encoded"] for part in parts) == 6
+    assert (
+        facts("merge", *parts, "--out", whole)["items"] == 6 and facts(*job, "--out", whole, "--dry-run")["items"] == 0
+    )
+    assert facts("keys", *parts) == run("keys", whole)[1].splitlines() == keys
+    assert facts("failures", whole) == {str(tmp_path / "in/bad.png"): "empty file"}
+    Path(keys[0]).unlink()
+    assert facts("prune", whole) == {"gone": keys[:1]} and run("remove", whole, keys[1])[:2] == (0, "1 removed\n")
+    assert facts("reclaim", whole)["freed_bytes"] > 0 and facts("verify", whole)["items"] == {"image": 4}
+    assert facts("export", whole, "--pooled", "--out", tmp_path / "a.npz")["items"] == 4
+    assert facts("models")["smolvlm"]["modalities"] == ["image", "video"]
+    assert facts("inspect", tiny("llava-odd"))["modalities"]["image"]["width"] == 48
+
+
+def test_embed_takes_a_data_set(run, tiny, tmp_path):
+    write_pictures(tmp_path / "photos", 2)
+    rows = [{"q": "What?", "a": "This.", "pic": name} for name in ("0.png", "gone.png", "1.png", "0.png")]
+    (tmp_path / "data").mkdir()
+    (file := tmp_path / "data/train.json").write_text(json.dumps(rows))
+    how = ["--root", tmp_path / "photos", *(f"--column={each}" for each in ("prompt=q", "completion=a", "image=pic"))]
+    assert run("embed", tiny("llava-odd"), file, *how, "--dry-run")[1].startswith("2 items, 50 tokens")
+    for data in ([file], ["--dataset", tmp_path / "data"]):
+        status, said, complaints = run("embed", tiny("llava-odd"), *data, *how, "--out", tmp_path / "out", "--json")
+        assert status == 3 and "left out: row 1: " in complaints and json.loads(said)["left_out"] == [1]
+        assert list(datasets.Dataset.from_file(json.loads(said)["rows"])["row_number"]) == [0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--version", "mmproj 0."),
+        ("embde", "did you mean embed?"),
+        ("embed MODEL x --dryrun", "did you mean --dry-run?"),
+        ("embed MODEL x --dtype bfloat", "did you mean bfloat16?"),
+        ("embed MODEL x --dry-run -o do_image_spliting=0", "did you mean do_image_splitting?"),
+        ("embed MODEL -o size=512 x --dry-run", """-o 'size={"longest_edge": 512}'"""),
+        ("embed MODEL x", "give --out DIR, or --dry-run"),
+        ("embed MODEL x --dry-run --root y", "--root is for a data set"),
+    ],
+)
+def test_a_slip_is_explained(tiny, capsys, words, message):
+    with suppress(SystemExit):
+        cli.main([str(tiny("idefics3")) if word == "MODEL" else word for word in words.split()])
+    assert message in "".join(capsys.readouterr())

@@ -233,7 +233,7 @@ def test_a_truncated_file_is_refused_by_name(tmp_path, monkeypatch, format, leni
         (".", "it cannot be read"),
         (b"", "empty file"),
         (b"<html>404</html>", "not an image"),
-        (b"%PDF-1.7", "not an image"),
+        (b"%PDF-1.7", "a PDF that is damaged"),
         (io.StringIO("text"), "open it with 'rb'"),
         (None, "not an image: give a path"),
         (RGB.astype(np.float32), "floats must be from 0 to 1, not 0 to 255"),

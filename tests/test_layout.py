@@ -11,16 +11,16 @@ PACKAGE = Path(__file__).parents[1] / "mmproj"
 MAY_IMPORT = {
     "errors": set(),
     "plumbing": set(),
-    "spec": set(),
+    "spec": {"plumbing"},
     "hir": set(),
     "runtime": {"hir"},
-    "builders": {"spec", "hir"},
+    "builders": {"spec", "plumbing", "hir"},
     "checkpoint": {"spec", "plumbing"},
     "media": {"spec", "plumbing"},
     "store": {"spec", "plumbing"},
-    "prompt": {"spec", "plumbing", "checkpoint", "media"},
+    "prompt": {"spec", "plumbing", "checkpoint", "media", "store"},
     "encoding": {"spec", "plumbing", "hir", "runtime", "builders", "checkpoint", "media", "prompt"},
-    "jobs": {"spec", "plumbing", "runtime", "builders", "media", "encoding", "store"},
+    "jobs": {"spec", "plumbing", "runtime", "builders", "media", "prompt", "encoding", "store"},
     "tools": {"spec", "plumbing", "hir", "runtime", "builders", "checkpoint", "media", "prompt", "encoding"},
 }
 """All may import `errors` too."""
@@ -44,8 +44,8 @@ def imports_of(module):
 
 
 def test_the_top_holds_only_the_entry_points_and_the_packages_that_have_rules():
-    assert {path.stem for path in PACKAGE.glob("*.py")} == ENTRY_POINTS | {"errors"}
-    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == MAY_IMPORT.keys() - {"errors"}
+    assert {path.stem for path in PACKAGE.glob("*.py")} == ENTRY_POINTS - {"cli"} | {"errors"}
+    assert {path.parent.name for path in PACKAGE.glob("*/__init__.py")} == MAY_IMPORT.keys() - {"errors"} | {"cli"}
 
 
 @pytest.mark.parametrize("part", MAY_IMPORT)

@@ -135,7 +135,7 @@ def test_a_result_that_is_not_finite_is_an_error(edited, value, dtype, advice):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "LoRA .* merge it"),
+        (lambda folder: (folder / "adapter_config.json").write_text("{}"), "both a whole model and an adapter"),
         (
             lambda folder: (folder / "model.safetensors").rename(folder / "pytorch_model.bin"),
             "Pickled weights are never read",

@@ -1,5 +1,6 @@
 """The table of families, and what a config means in its terms."""
 
+import json
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,6 +11,7 @@ from mmproj.builders import families
 from mmproj.builders.families import raw
 from mmproj.builders.family import Encoder, Family
 from mmproj.errors import ConfigError
+from mmproj.plumbing.words import suggestion
 from mmproj.spec.config import Config, Modality
 from mmproj.spec.dialect import Dialect, Speller
 
@@ -73,7 +75,14 @@ def with_options(config: Config, options: Mapping[str, Any]) -> Config:
     known = options_of(config)
     for option in options.keys() - known.keys():
         offer = f"its options are {', '.join(known)}" if known else "it has no preprocessing options"
-        raise ConfigError(f"{config.model_type} has no option {option!r}; {offer}")
+        raise ConfigError(f"{config.model_type} has no option {option!r}{suggestion(option, known)}; {offer}")
+    for option, value in options.items():
+        modality, key = known[option]
+        if isinstance(usual := getattr(config, modality).values.get(key), dict) and not isinstance(value, dict | None):
+            example = json.dumps(
+                {name: value if isinstance(value, int) else each for name, each in usual.items() if each}
+            )
+            raise ConfigError(f"{option} takes a mapping, not {value!r}: give {example}, or -o '{option}={example}'")
     for modality in modalities(config):
         if changes := {known[name][1]: value for name, value in options.items() if known[name][0] == modality}:
             config = replace(config, **{modality: getattr(config, modality).updated(changes)})

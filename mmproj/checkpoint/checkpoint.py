@@ -1,25 +1,35 @@
 """A checkpoint as a config and a lazy mapping of names to tensors."""
 
-import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmproj.checkpoint.folder import Folder
-from mmproj.errors import CheckpointError, ConfigError
+from mmproj.errors import CheckpointError
 from mmproj.plumbing.files import parse_json
 from mmproj.spec.config import CONFIG_FILES, Config
 
-if TYPE_CHECKING:
-    from mmproj.checkpoint.hub import HubRepo
-
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+
+
+class Files(Protocol):
+    """Where a checkpoint lies: a folder, or a repository on the Hub."""
+
+    name: str
+
+    @property
+    def revision(self) -> str | None: ...
+    def __contains__(self, file: str) -> bool: ...
+    def path(self, file: str) -> Path: ...
+    def tensor_names(self, file: str) -> list[str]: ...
+    def saved_by(self, file: str) -> str | None: ...
+    def rows(self, file: str, name: str, numbers: Sequence[int]) -> list[Tensor]: ...
+    def open(self, wanted: Mapping[str, Collection[str]]) -> dict[str, safe_open]: ...
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -31,14 +41,12 @@ class Checkpoint(Mapping[str, Tensor]):
         files: Its folder or repository, with its `name` and `revision`.
     """
 
-    def __init__(self, files: "Folder | HubRepo") -> None:
+    adapted: Container[str] = ()
+    """The tensors that an adapter changes."""
+
+    def __init__(self, files: Files) -> None:
         self.files = files
         self._opened: dict[str, safe_open] = {}
-        if "adapter_config.json" in files:
-            raise CheckpointError(
-                f"{files.name} holds a LoRA or other adapter, which mmproj does not apply: "
-                "merge it into its base model with PEFT's merge_and_unload(), and load what that saves"
-            )
         if "config.json" not in files:
             raise CheckpointError(f"{files.name} has no config.json: give the folder or Hub id of a transformers model")
 
@@ -56,13 +64,7 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def read_json(self, file: str) -> dict[str, Any]:
         """The object in one of its JSON files."""
-        try:
-            content = parse_json(self.files.path(file).read_bytes())
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"{file} of {self.files.name} cannot be read as JSON: {error}") from error
-        if not isinstance(content, dict):
-            raise CheckpointError(f"{file} of {self.files.name} does not hold a JSON object")
-        return content
+        return json_of(self.files, file)
 
     @cached_property
     def _index(self) -> dict[str, str]:
@@ -109,7 +111,8 @@ class Checkpoint(Mapping[str, Tensor]):
         found = dict(zip(wanted, self.files.rows(self._index[name], name, wanted), strict=True))
         return torch.cat([found[number] for number in numbers])
 
-    def __reduce__(self) -> tuple[type, tuple[object]]:
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A copy holds no file open."""
         return Checkpoint, (self.files,)
 
     def __contains__(self, name: object) -> bool:
@@ -125,27 +128,11 @@ class Checkpoint(Mapping[str, Tensor]):
         return f"<Checkpoint {self.files.name}>"
 
 
-def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """Open a folder, or a model on the Hub at one revision. No weights are read yet.
-
-    Args:
-        model: A Hub id or a folder.
-        revision: A branch, tag or commit on the Hub.
-
-    Raises:
-        CheckpointError: If it cannot be reached, or has no config.
-        ConfigError: If a revision is given for a folder.
-
-    Example:
-        run = mmproj.bind(graph, mmproj.open_checkpoint("openai/whisper-tiny"))
-    """
-    path = Path(model).expanduser()
-    if path.is_dir():
-        if revision is not None:
-            raise ConfigError(f"revision applies to models on the Hub, and {path} is a folder")
-        return Checkpoint(Folder(path))
-    if path.exists() or not isinstance(model, str):
-        raise CheckpointError(f"{path} is not a folder: give the folder that holds config.json, or a Hub id")
-    from mmproj.checkpoint.hub import HubRepo  # a folder needs no HTTP client
-
-    return Checkpoint(HubRepo(model, revision))
+def json_of(files: Files, file: str) -> dict[str, Any]:
+    try:
+        content = parse_json(files.path(file).read_bytes())
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{file} of {files.name} cannot be read as JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise CheckpointError(f"{file} of {files.name} does not hold a JSON object")
+    return content

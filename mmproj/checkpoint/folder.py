@@ -6,8 +6,8 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from mmproj.checkpoint.checksums import matches_checksum
 from mmproj.errors import CheckpointError
+from mmproj.plumbing.checksums import matches_checksum
 from mmproj.plumbing.files import stamp_of
 
 

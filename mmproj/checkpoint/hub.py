@@ -21,11 +21,11 @@ from huggingface_hub.utils import httpx, tqdm
 from safetensors import safe_open
 from torch import Tensor
 
-from mmproj.checkpoint.checksums import add_checksum, matches_checksum
 from mmproj.checkpoint.folder import open_checked, open_tensors, read_rows
 from mmproj.checkpoint.network import byte_range, may_pass, patiently
 from mmproj.checkpoint.spans import Header, Span, read_header, span_of_row, spans_of
 from mmproj.errors import CheckpointError
+from mmproj.plumbing.checksums import add_checksum, matches_checksum
 from mmproj.plumbing.files import atomically, parse_json
 
 _UNREACHABLE = (httpx.TransportError, errors.OfflineModeIsEnabled, errors.LocalEntryNotFoundError)

@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mmproj.checkpoint.checksums import BLANK
 from mmproj.errors import CheckpointError
+from mmproj.plumbing.checksums import BLANK
 from mmproj.plumbing.files import parse_json, safetensors_preamble
 
 Table = dict[str, dict[str, Any]]

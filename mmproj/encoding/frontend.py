@@ -1,10 +1,12 @@
 """A loaded front end: the place where a checkpoint, its graphs, the runtime, media and prompts meet."""
 
 import json
+import math
 import os
 import traceback
 from collections.abc import Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain, islice
@@ -24,8 +26,9 @@ from mmproj.encoding.version1 import Version1
 from mmproj.errors import MediaError, NonFiniteError
 from mmproj.hir import Module
 from mmproj.hir.passes.pulsing import pulse
-from mmproj.media import AudioSource, ImageSource, VideoSource
+from mmproj.media import AudioSource, ImageSource, TimeRange, VideoSource, pages_of
 from mmproj.media.digests import digested
+from mmproj.media.documents import Pages
 from mmproj.media.source import blaming, name_of
 from mmproj.plumbing.threads import ahead
 from mmproj.prompt import Prompter
@@ -84,12 +87,13 @@ class FrontEnd(Prompter):
     @overload
     def encode_image(self, source: list[Any], *, return_exceptions: Literal[False] = False) -> list[Embedding]: ...
     @overload
-    def encode_image(self, source: Any, *, return_exceptions: bool) -> Any: ...
-    def encode_image(self, source: Any, *, return_exceptions: bool = False) -> Any:
+    def encode_image(self, source: Any, *, pages: Pages | None = None, return_exceptions: bool = False) -> Any: ...
+    def encode_image(self, source: Any, *, pages: Pages | None = None, return_exceptions: bool = False) -> Any:
         """A picture's Embedding.
 
         Args:
             source: A path, bytes, a file object, a PIL image, an array or a tensor. A list gives a list.
+            pages: For one PDF or TIFF: "all", or the numbers of some, counted from 1. It gives a list.
             return_exceptions: Give an item's error in the place of its embedding, and encode the others.
 
         Raises:
@@ -99,20 +103,36 @@ class FrontEnd(Prompter):
 
         Example:
             front.encode_image("photo.jpg").tensor  # [tokens, width]
+            front.encode_image("report.pdf", pages=range(1, 4))
         """
-        return self.encode("image", source, return_exceptions=return_exceptions)
+        sources = source if pages is None else pages_of(source, pages)
+        return self.encode("image", sources, return_exceptions=return_exceptions)
 
     @overload
-    def encode_audio(self, source: AudioSource, *, return_exceptions: Literal[False] = False) -> Embedding: ...
+    def encode_audio(
+        self,
+        source: AudioSource,
+        *,
+        start: float = 0.0,
+        end: float = math.inf,
+        return_exceptions: Literal[False] = False,
+    ) -> Embedding: ...
     @overload
-    def encode_audio(self, source: list[Any], *, return_exceptions: Literal[False] = False) -> list[Embedding]: ...
+    def encode_audio(
+        self, source: list[Any], *, start: float = 0.0, end: float = math.inf, return_exceptions: Literal[False] = False
+    ) -> list[Embedding]: ...
     @overload
-    def encode_audio(self, source: Any, *, return_exceptions: bool) -> Any: ...
-    def encode_audio(self, source: Any, *, return_exceptions: bool = False) -> Any:
-        """The Embedding of a whole recording, or of a video's sound.
+    def encode_audio(
+        self, source: Any, *, start: float = 0.0, end: float = math.inf, return_exceptions: bool = False
+    ) -> Any: ...
+    def encode_audio(
+        self, source: Any, *, start: float = 0.0, end: float = math.inf, return_exceptions: bool = False
+    ) -> Any:
+        """The Embedding of a recording, or of a video's sound.
 
         Args:
             source: A path, bytes, a file object or (samples, sample_rate). A list gives a list.
+            start, end: Take only the part between these seconds, of each item.
             return_exceptions: Give an item's error in the place of its embedding, and encode the others.
 
         Raises:
@@ -123,19 +143,33 @@ class FrontEnd(Prompter):
         Example:
             front.encode_audio(["a.flac", (samples, 44_100)])
         """
-        return self.encode("audio", source, return_exceptions=return_exceptions)
+        return self.encode("audio", _within(source, start, end), return_exceptions=return_exceptions)
 
     @overload
-    def encode_video(self, source: VideoSource, *, return_exceptions: Literal[False] = False) -> Embedding: ...
+    def encode_video(
+        self,
+        source: VideoSource,
+        *,
+        start: float = 0.0,
+        end: float = math.inf,
+        return_exceptions: Literal[False] = False,
+    ) -> Embedding: ...
     @overload
-    def encode_video(self, source: list[Any], *, return_exceptions: Literal[False] = False) -> list[Embedding]: ...
+    def encode_video(
+        self, source: list[Any], *, start: float = 0.0, end: float = math.inf, return_exceptions: Literal[False] = False
+    ) -> list[Embedding]: ...
     @overload
-    def encode_video(self, source: Any, *, return_exceptions: bool) -> Any: ...
-    def encode_video(self, source: Any, *, return_exceptions: bool = False) -> Any:
+    def encode_video(
+        self, source: Any, *, start: float = 0.0, end: float = math.inf, return_exceptions: bool = False
+    ) -> Any: ...
+    def encode_video(
+        self, source: Any, *, start: float = 0.0, end: float = math.inf, return_exceptions: bool = False
+    ) -> Any:
         """The Embedding of a video's pictures, sampled as the model's makers sample them.
 
         Args:
             source: A path, bytes, a file object or (frames, frames_per_second). A list gives a list.
+            start, end: Take only the part between these seconds, of each item.
             return_exceptions: Give an item's error in the place of its embedding, and encode the others.
 
         Raises:
@@ -144,9 +178,9 @@ class FrontEnd(Prompter):
             ConfigError: If the model takes no video.
 
         Example:
-            front.encode_video("film.mp4").times  # when each sampled frame appears
+            front.encode_video("film.mp4", start=60, end=90).times  # of each sampled frame, from the start
         """
-        return self.encode("video", source, return_exceptions=return_exceptions)
+        return self.encode("video", _within(source, start, end), return_exceptions=return_exceptions)
 
     def encode(self, modality: Modality, source: Any, *, return_exceptions: bool = False) -> Any:
         """`encode_image`, `encode_audio` or `encode_video`, by the modality's name."""
@@ -172,10 +206,10 @@ class FrontEnd(Prompter):
         plan = self.pipeline("audio").plan
         return plan.derived(pulse(plan.hir))
 
-    def pipeline(self, modality: Modality) -> Pipeline:
-        """One modality's geometry and plans. Raises ConfigError if the model lacks it."""
+    def pipeline(self, modality: Modality, is_alone: bool = True) -> Pipeline:
+        """The geometry and plans for an item, alone in its prompt or not. Raises ConfigError if there are none."""
         builders.encoder_for(self.config, modality)
-        return self._pipelines[modality]
+        return (self._pipelines if is_alone else self._among_several)[modality]
 
     @cached_property
     def _among_several(self) -> dict[Modality, Pipeline]:
@@ -189,7 +223,7 @@ class FrontEnd(Prompter):
         return pipelines
 
     def _pipeline_for(self, media: Media) -> Pipeline:
-        return (self._pipelines if media.is_alone else self._among_several)[media.modality]
+        return self.pipeline(media.modality, media.is_alone)
 
     def _outline(self, media: Media) -> Embedding:
         with blaming(media.name):
@@ -256,6 +290,14 @@ class FrontEnd(Prompter):
         return f"<FrontEnd {self.config.model_type} for {modalities}: {self.settings['dtype']} on {self.device}>"
 
 
+def _within(source: Any, start: float, end: float) -> Any:
+    if (start, end) == (0, math.inf):
+        return source
+    return (
+        [TimeRange(each, start, end) for each in source] if isinstance(source, list) else TimeRange(source, start, end)
+    )
+
+
 def load_config(model: Model, revision: str | None = None, **options: Any) -> Config:
     """A model's settings, for building graphs and counting tokens. It reads no weights.
 
@@ -271,8 +313,15 @@ def load_config(model: Model, revision: str | None = None, **options: Any) -> Co
     return builders.with_options(open_checkpoint(model, revision).config, options)
 
 
-def _sample(modules: Sequence[Module], weights: Mapping[str, torch.Tensor]) -> TowerSample:
-    return TowerSample(weights, {name: hir.names_for(name) for hir in modules for name in hir.weights})
+def _sample(modules: Sequence[Module], weights: Mapping[str, torch.Tensor], checkpoint: Checkpoint) -> TowerSample:
+    """What an adapter changes is left out: a model may hold it merged, rounded in its own way, or still apart."""
+    spellings = {name: hir.names_for(name) for hir in modules for name in hir.weights}
+    plain = {
+        name: tensor
+        for name, tensor in weights.items()
+        if not any(each in checkpoint.adapted for each in spellings[name])
+    }
+    return TowerSample(plain, spellings)
 
 
 def load(
@@ -289,7 +338,7 @@ def load(
     """Load the front end of a model. Its LM is neither fetched nor read.
 
     Args:
-        model: A Hub id or a folder.
+        model: A Hub id or a folder. That of a LoRA adapter gives its base's front end, with the adapter merged in.
         device: Any of torch's. "auto" is CUDA if that can compute, and else the CPU.
         dtype: "float32", "bfloat16", "float16" or "int8", which is for CPUs and is lossy. "auto" is the checkpoint's
             own where the device computes it natively, and else float32.
@@ -312,6 +361,8 @@ def load(
     config = builders.with_options(checkpoint.config, options)
     recipes = recipes_of(config, features)
     weights = runtime.checked(modules := modules_of(recipes), checkpoint)
+    if checkpoint.adapted and dtype == "auto":  # merged tensors are float32, whatever the base model's dtype
+        dtype = runtime.target_for(device, dtype, config.stored_dtype).dtype
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(fingerprint_of, config, recipes, weights)
         plans = runtime.bind_all(modules, weights, device, dtype, compile)
@@ -328,7 +379,7 @@ def load(
         modality: Pipeline(recipe, islice(unused, len(recipe.modules)), hashing.result(), settings)
         for modality, recipe in recipes.items()
     }
-    return FrontEnd(checkpoint, config, pipelines, _sample(modules, weights), cache)
+    return FrontEnd(checkpoint, config, pipelines, _sample(modules, weights, checkpoint), cache)
 
 
 def load_prompter(model: Model, revision: str | None = None) -> Prompter:
@@ -348,7 +399,9 @@ def load_prompter(model: Model, revision: str | None = None) -> Prompter:
     """
     checkpoint = open_checkpoint(model, revision)
     config, recipes = checkpoint.config, recipes_of(checkpoint.config)
-    weights = runtime.checked(modules := modules_of(recipes), Checkpoint(checkpoint.files))
+    weights = runtime.checked(modules := modules_of(recipes), copy(checkpoint))
     fingerprint, made_earlier = fingerprint_of(config, recipes, weights), Version1(checkpoint, config, False).made
     dialect = builders.dialect_of(config)
-    return Prompter(checkpoint, config, tuple(recipes), fingerprint, made_earlier, dialect, _sample(modules, weights))
+    return Prompter(
+        checkpoint, config, tuple(recipes), fingerprint, made_earlier, dialect, _sample(modules, weights, checkpoint)
+    )

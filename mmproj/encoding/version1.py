@@ -6,6 +6,7 @@ Such a store has a digest of the weights' bytes, and every key of the config tha
 import hashlib
 import json
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -54,7 +55,7 @@ class Version1:
         if builders.family_of(self.config).revision > 1:
             return set()
         modules = modules_of(recipes_of(self.config, self.features))
-        weights = runtime.checked(modules, Checkpoint(self.checkpoint.files))
+        weights = runtime.checked(modules, copy(self.checkpoint))
         floats = torch.float32, torch.bfloat16, torch.float16
         exact = [dtype for dtype in floats if all(x.to(dtype).to(x.dtype).equal(x) for x in weights.values())]
         return {self._digest(weights, dtype) for dtype in (None, *exact)}

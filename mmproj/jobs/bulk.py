@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from mmproj import builders, runtime
-from mmproj.encoding.counting import count_tokens
-from mmproj.encoding.frontend import FrontEnd, Model, load, load_config
-from mmproj.encoding.recipe import Recipe
-from mmproj.errors import ConfigError, MediaError, StoreError
+from mmproj.encoding.frontend import FrontEnd, Model, load
+from mmproj.errors import ConfigError, StoreError
 from mmproj.jobs.continuing import Maker
-from mmproj.jobs.inputs import Input, listed, read_now, unpacked
+from mmproj.jobs.data_sets import DataSet
+from mmproj.jobs.inputs import Input, listed, unpacked
 from mmproj.jobs.job import BATCH_TOKENS, Job
-from mmproj.jobs.selection import Selection, once_each
-from mmproj.plumbing.threads import ahead
-from mmproj.spec.config import Modality
+from mmproj.jobs.selection import Selection, checked_shard, once_each
+from mmproj.jobs.tables import is_data_set
+from mmproj.spec.config import Config, Modality
 from mmproj.store import open_store
 from mmproj.store.index import INDEX, Index
 from mmproj.store.ledger import writes_to, writing
@@ -39,13 +37,6 @@ class Summary(NamedTuple):
     damaged_shards: list[str]
 
 
-class Estimate(NamedTuple):
-    items: int
-    tokens: int
-    nbytes: int
-    unreadable: int
-
-
 def embed(
     model: Model | FrontEnd,
     inputs: Any,
@@ -53,6 +44,7 @@ def embed(
     *,
     storage: Storage = "exact",
     only: Modality | None = None,
+    shard: tuple[int, int] | str = (0, 1),
     batch_tokens: int = BATCH_TOKENS,
     ray_workers: int | None = None,
     progress: bool | None = None,
@@ -62,10 +54,12 @@ def embed(
 
     Args:
         model: A Hub id, a folder or a loaded front end.
-        inputs: Paths of files, folders, lists of paths or tar shards; or pairs, or a mapping, of key and media.
+        inputs: Paths of files, folders, lists of paths or tar shards; or pairs, or a mapping, of key and media; or a
+            data set, whose media get the keys that `precompute` gives them.
         out: The store's folder, which is made if it is new.
         storage: "exact", or "int8", which is smaller and lossy.
         only: Take this modality alone, such as videos' audio, and pass over the rest.
+        shard: (I, N) or "I/N": take only the Ith of N shares, counted from 0. `merge` joins the stores.
         batch_tokens: The most tokens in a batch.
         ray_workers: Run on Ray, with this many actors.
         progress: Show a bar. By default, on a terminal only.
@@ -83,24 +77,24 @@ def embed(
     """
     if storage not in ("exact", "int8") or batch_tokens < 1 or (ray_workers is not None and ray_workers < 1):
         raise ConfigError('storage must be "exact" or "int8", and batch_tokens and ray_workers must be positive')
-    if isinstance(model, FrontEnd) and (options or ray_workers):
-        raise ConfigError("a front end is already loaded; for load's options or for Ray, give the model's name")
-    folder, work = Path(out).expanduser().absolute(), _Work(storage, only, batch_tokens)
-    if not isinstance(model, FrontEnd) and options.get("dtype", "auto") == "auto":
-        options["dtype"] = _dtype_of(folder)
+    inputs = DataSet(inputs) if is_data_set(inputs) else inputs
+    folder, work = Path(out).expanduser().absolute(), _Work(storage, only, checked_shard(shard), batch_tokens)
 
     if isinstance(model, FrontEnd) or ray_workers is None:
-        front = model if isinstance(model, FrontEnd) else load(model, **options)
+        front = loaded_for(folder, model, options | ({"ray_workers": ray_workers} if ray_workers else {}))
         maker = work.describe(front)
     else:
         cluster, loader = (
             _cluster(),
-            partial(load, Path(model).absolute() if Path(model).is_dir() else model, **options),
+            partial(load, Path(model).absolute() if Path(model).is_dir() else model, **in_its_dtype(folder, options)),
         )
         maker = cluster.on_a_worker(lambda: work.describe(loader()))
 
-    with writing(folder, maker.manifest_for) as ledger, _bar(inputs, folder, progress) as bar:
-        todo, run = once_each(listed(inputs, folder)), ledger.run
+    with (
+        writing(folder, maker.manifest_for) as ledger,
+        _bar(inputs, folder, Selection((), None, work.shard), progress) as bar,
+    ):
+        todo, run = inputs_of(inputs, maker.config, folder), ledger.run
         if ray_workers is None:
             job = work.jobs(front, folder, run)(ledger.commit, bar.update)
             job.process(todo)
@@ -116,12 +110,24 @@ def embed(
     return Summary._make([*(counts[outcome] for outcome in outcomes), ledger.damaged])
 
 
-def _dtype_of(folder: Path) -> str:
+def loaded_for(folder: Path, model: Model | FrontEnd, options: dict[str, Any]) -> FrontEnd:
+    if not isinstance(model, FrontEnd):
+        return load(model, **in_its_dtype(folder, options))
+    if options:
+        raise ConfigError("a front end is already loaded; for load's options or for Ray, give the model's name")
+    return model
+
+
+def in_its_dtype(folder: Path, options: dict[str, Any]) -> dict[str, Any]:
     """A store goes on in its own dtype, whichever the checkpoint has been saved in since."""
     with suppress(StoreError):
-        if next(iter(store := open_store(folder)), None) is not None:
-            return store.manifest.settings["dtype"]
-    return "auto"
+        if options.get("dtype", "auto") == "auto" and next(iter(store := open_store(folder)), None) is not None:
+            return options | {"dtype": store.manifest.settings["dtype"]}
+    return options
+
+
+def inputs_of(inputs: Any, config: Config, out: Path | None) -> Iterator[Input]:
+    return once_each(inputs.inputs(config) if isinstance(inputs, DataSet) else listed(inputs, out))
 
 
 class _Work(NamedTuple):
@@ -129,6 +135,7 @@ class _Work(NamedTuple):
 
     storage: Storage
     only: Modality | None
+    shard: tuple[int, int]
     batch_tokens: int
 
     def describe(self, front: FrontEnd) -> Maker:
@@ -138,9 +145,8 @@ class _Work(NamedTuple):
 
     def jobs(self, front: FrontEnd, folder: Path, run: int) -> Callable[..., Job]:
         self.describe(front).check(folder, found := Manifest.read(folder))  # workers' devices may differ
-        pipelines = {modality: front.pipeline(modality) for modality in front.modalities}
-        selection, index = Selection(front.modalities, self.only), Index(folder / INDEX)
-        return partial(Job, pipelines, selection, folder, index, run, found.owner, batch_tokens=self.batch_tokens)
+        selection, index = Selection(front.modalities, self.only, self.shard), Index(folder / INDEX)
+        return partial(Job, front.pipeline, selection, folder, index, run, found.owner, batch_tokens=self.batch_tokens)
 
 
 def _cluster() -> Any:
@@ -152,14 +158,14 @@ def _cluster() -> Any:
 
 
 @contextmanager
-def _bar(inputs: Any, out: Path, shown: bool | None) -> Iterator[Any]:
+def _bar(inputs: Any, out: Path, selection: Selection, shown: bool | None) -> Iterator[Any]:
     """Files are counted on the side, so that the job starts at once and its end is known soon."""
     stopped = threading.Event()
 
     def count() -> None:
         total = 0
         for each in unpacked(once_each(listed(inputs, out))):
-            total += each.source is not None
+            total += each.source is not None and selection.is_own(each)
             if stopped.is_set():
                 return
         bar.total = total
@@ -169,54 +175,8 @@ def _bar(inputs: Any, out: Path, shown: bool | None) -> Iterator[Any]:
         if not bar.disable and all(isinstance(each, str | os.PathLike) for each in paths):
             threading.Thread(target=count, daemon=True).start()
         elif isinstance(inputs, Sized):
-            bar.total = len(inputs)
+            bar.total = len(inputs) // selection.shard[1]
         try:
             yield bar
         finally:
             stopped.set()
-
-
-def estimate(
-    model: Model,
-    inputs: Any,
-    *,
-    storage: Storage = "exact",
-    only: Modality | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    features: bool = False,
-    **options: Any,
-) -> Estimate:
-    """What `embed` would put in a new store, from the config and the files' headers. No weights are fetched.
-
-    Args:
-        model: A Hub id or a folder.
-        inputs, storage, only: As for `embed`.
-        device, dtype, features, options: As for `load`.
-
-    Returns:
-        The items, their tokens and their bytes, and how many inputs cannot be read.
-
-    Raises:
-        ConfigError: If the model type or an option is not supported.
-    """
-    config = load_config(model, **options)
-    selection = Selection(builders.modalities(config), only)
-    itemsize = 1 if storage == "int8" else runtime.target_for(device, dtype, config.stored_dtype).dtype.itemsize
-    wanted = (only,) if only else selection.modalities
-    widths = {name: Recipe(config, name, features).widths for name in wanted}
-
-    def measure(each: Input) -> Estimate:
-        try:
-            if (each.source is None and not each.failure) or (modality := selection.modality_of(each)) is None:
-                return Estimate(0, 0, 0, 0)
-            tokens = count_tokens(config, features=features, **{modality: each.source})
-        except MediaError:
-            return Estimate(0, 0, 0, 1)
-        row = sum(width * itemsize + 4 * (storage == "int8") for width in widths[modality])
-        return Estimate(1, tokens, tokens * row, 0)
-
-    total = Estimate(0, 0, 0, 0)
-    for one in ahead(measure, map(read_now, unpacked(once_each(listed(inputs))))):
-        total = Estimate(*map(sum, zip(total, one, strict=True)))
-    return total

@@ -10,7 +10,7 @@ from mmproj import builders
 from mmproj.encoding.frontend import FrontEnd
 from mmproj.encoding.version1 import Version1, is_of_version_1
 from mmproj.errors import StoreError
-from mmproj.spec.config import Modality
+from mmproj.spec.config import Config, Modality
 from mmproj.store.manifest import Manifest, Storage
 from mmproj.store.survey import usable_index
 
@@ -25,6 +25,7 @@ class Maker(NamedTuple):
     keywords: Mapping[str, str]
     """The keyword of `embed` for each setting that has one."""
     version1: Version1
+    config: Config
 
     @staticmethod
     def of(front: FrontEnd, storage: Storage) -> "Maker":
@@ -32,7 +33,7 @@ class Maker(NamedTuple):
         keywords = {f"{modality}.{key}": name for name, (modality, key) in builders.options_of(front.config).items()}
         keywords |= {key: key for key in ("storage", "dtype", "features")}
         manifest = Manifest(files.name, files.revision, front.fingerprint, front.settings, storage)
-        return Maker(manifest, keywords, front.version1)
+        return Maker(manifest, keywords, front.version1, front.config)
 
     def manifest_for(self, folder: Path, found: Manifest | None) -> Manifest:
         """The one to go on with. Settings may change for a modality of which the store holds nothing."""
@@ -44,7 +45,9 @@ class Maker(NamedTuple):
             is_whole = index.shards().keys() >= found.shards.keys()
             absent = set(get_args(Modality)) - index.modalities() if is_whole else set()
         if absent == set(get_args(Modality)):  # nothing but failures, as a mistyped input leaves
-            return replace(found, **{name: value for name, value in self.manifest.owner.items() if name != "id"})
+            return replace(
+                found, **{name: value for name, value in self.manifest.owner.items() if name not in ("id", "merged")}
+            )
         self.check(folder, found, absent)
         return replace(found, fingerprint=self.manifest.fingerprint, settings=self.manifest.settings)
 

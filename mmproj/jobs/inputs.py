@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 from mmproj.errors import MediaError
 from mmproj.jobs.archives import DAMAGE, Archive, Member
 from mmproj.media.digests import HELD_BYTES, snapshot
+from mmproj.media.documents import pages_if_document
 from mmproj.media.image.reading import ManyPages
 from mmproj.media.kinds import named_like_media
 from mmproj.plumbing.files import stamp_of
-from mmproj.store.reader import key_text
+from mmproj.spec.config import Modality
+from mmproj.store.keys import key_text, page_key
 
 ABSENT = "it is None"
 
@@ -34,10 +36,16 @@ class Input(NamedTuple):
     """With `found`, it counts only if the input is media."""
     fleeting: bool = False
     """Its file is a generator's, which may write the next input over it."""
+    is_named: bool = False
+    """Its key is the caller's, and not its file's path."""
+    modality: Modality | None = None
+    """What a data set takes it as. Many of its rows may then give the same key."""
+    is_alone: bool = True
+    """False to cut it as the model cuts one of several in a prompt."""
 
     @property
     def is_tar(self) -> bool:
-        return isinstance(self.source, Path) and self.source.name.lower().endswith(_TARS)
+        return isinstance(self.source, Path) and not self.modality and self.source.name.lower().endswith(_TARS)
 
 
 def listed(inputs: Any, out: Path | None = None) -> Iterator[Input]:
@@ -76,7 +84,8 @@ def _paired(key: str, media: Any, is_lazy: bool) -> Input:
     if isinstance(media, dict) and {"bytes", "path"} <= media.keys():  # a data set's undecoded file
         media = media["bytes"] or media["path"]
     if isinstance(media, str | os.PathLike):
-        return _file(Path(os.path.expanduser(media)), found=False)._replace(key=key, fleeting=is_lazy)  # noqa: PTH111
+        file = file_input(Path(os.path.expanduser(media)))  # noqa: PTH111
+        return file._replace(key=key, fleeting=is_lazy, is_named=key != file.key)
     if media is None:
         return Input(key, failure=ABSENT)
     return Input(key, snapshot(media) if is_lazy else media)
@@ -105,14 +114,14 @@ def _is_system(name: str) -> bool:
     return name.startswith((".", "~$")) or name.lower() in _SYSTEM
 
 
-def _file(path: Path, found: bool) -> Input:
+def file_input(path: Path, found: bool = False) -> Input:
     special = os.path.exists(path) and not path.is_file()  # noqa: PTH110
     return Input(key_text(path), path, stamp_of(path), found, "it is not an ordinary file" if special else None)
 
 
 def _walk(path: Path, found: bool, above: frozenset[Path]) -> Iterator[Input]:
     if not os.path.isdir(path):  # noqa: PTH112
-        if not ((file := _file(path, found)).failure and found):  # opening a pipe would hang
+        if not ((file := file_input(path, found)).failure and found):  # opening a pipe would hang
             yield file
     elif (real := path.resolve()) not in above:
         try:
@@ -170,3 +179,9 @@ def read_now(each: Input) -> Input:
     except OSError:
         pass  # decoding it will say why
     return each
+
+
+def paged(each: Input) -> list[Input]:
+    """An input for each page, if it is a document."""
+    pages = [] if each.failure or each.modality else pages_if_document(each.source)
+    return [each._replace(key=page_key(each.key, page.number), source=page, found=False) for page in pages]

@@ -6,6 +6,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,23 +15,24 @@ import torch
 from mmproj.encoding import batcher
 from mmproj.encoding.pipeline import Pipeline, check_finite
 from mmproj.errors import MediaError, NonFiniteError, StoreError
-from mmproj.jobs.inputs import ABSENT, Input, read_now, unpacked
+from mmproj.jobs.inputs import ABSENT, Input, paged, read_now, unpacked
 from mmproj.jobs.selection import Selection
 from mmproj.media.digests import digested
 from mmproj.media.kinds import kinds_of
+from mmproj.media.parts import Page
 from mmproj.plumbing.files import stamp_of
 from mmproj.plumbing.threads import ahead
 from mmproj.spec.config import Modality
 from mmproj.store.index import Index
+from mmproj.store.keys import page_key
 from mmproj.store.ledger import writes_to
 from mmproj.store.manifest import mark_of
-from mmproj.store.shard import Draft, Entry, Records
+from mmproj.store.shard import SHARD_BYTES, Draft, Entry, Records
 from mmproj.store.survey import LOST
 
 Outcome = Literal["encoded", "duplicate", "unchanged", "failed", "passed over"]
 
 BATCH_TOKENS = 16_384
-SHARD_BYTES = 64 << 20
 SHARD_ENTRIES = 4096
 SHARD_SECONDS = 20.0
 """About the most work that a crash can lose, besides the batch in hand."""
@@ -57,13 +59,13 @@ class Encountered:
     failed: set[str] = field(default_factory=set)
     """Keys that have failed, in this job or before."""
     finished: set[str] = field(default_factory=set)
-    """Folders and archives that were read to their end, as "name/". Keys that were repeated, as "key (again)"."""
+    """What was read to its end, as "name/" or "name#". Keys that were repeated, as "key (again)"."""
 
     def outlived(self, failures: Mapping[str, str]) -> list[Entry]:
         """Entries that forget the failures of inputs that are there no more. Lost rows stay on record."""
 
         def is_covered(key: str) -> bool:
-            folders = (key[: slash.end()] for slash in re.finditer(r"[/\\]", key))
+            folders = (key[: slash.end()] for slash in re.finditer(r"[/\\#]", key))
             return not self.finished.isdisjoint([re.sub(r"\(again \d+\)$", "(again)", key), *folders])
 
         return [
@@ -75,7 +77,7 @@ class Encountered:
 
 @dataclass
 class Job:
-    pipelines: Mapping[Modality, Pipeline]
+    pipeline_for: Callable[[Modality, bool], Pipeline]
     selection: Selection
     folder: Path
     index: Index
@@ -112,19 +114,49 @@ class Job:
 
     def _to_do(self, inputs: Iterable[Input]) -> Iterator[tuple[Input, Entry] | JobTask]:
         for each in unpacked(inputs):
-            known = self.index.entry(each.key) or Entry(each.key)
-            if known.failure:
-                self.encountered.failed.add(each.key)
+            known = self._known(each.key)
             if self.index.entry(again := f"{each.key} (again)"):
                 self.encountered.finished.add(again)
             if each.source is None and not each.failure:
-                self.encountered.finished.update(each.key + slash for slash in "/\\")
+                self.encountered.finished.update(each.key + separator for separator in "/\\#")
                 if known.failure or known.stamp:  # it could not be read before, or was a file of media
                     yield JobTask(Entry(each.key), None)
-            elif known.digest and each.stamp and (known.stamp == each.stamp + self.selection.mark):
+            elif not self.selection.is_own(each):
+                self.encountered.failed.update(self._page_keys(each.key))
+            elif self.selection.is_unchanged(each, known):
                 yield JobTask(known, "unchanged")
             else:
-                yield read_now(each), known
+                yield from self._by_page(read_now(each), known)
+
+    def _known(self, key: str) -> Entry:
+        known = self.index.entry(key) or Entry(key)
+        if known.failure:
+            self.encountered.failed.add(key)
+        return known
+
+    def _by_page(self, each: Input, known: Entry) -> Iterator[tuple[Input, Entry] | JobTask]:
+        """A document is replaced by its pages. Those that it has lost since the last job are forgotten."""
+        if not self.selection.takes_pages:
+            self.encountered.failed.update(self._page_keys(each.key))
+            yield each, known
+            return
+        if not (pages := paged(each)):
+            yield each, known
+        elif any(known[1:]):
+            yield JobTask(Entry(each.key), None)
+        for page in pages:
+            yield (
+                JobTask(had, "unchanged")
+                if self.selection.is_unchanged(page, had := self._known(page.key))
+                else (page, had)
+            )
+        for key in self._page_keys(each.key, first=len(pages) + 1):
+            if pages or _was_rewritten(each, self._known(key)):
+                yield JobTask(Entry(key), None)
+
+    def _page_keys(self, key: str, first: int = 1) -> Iterator[str]:
+        """Those that the store knows of a document."""
+        return takewhile(self.index.entry, (page_key(key, number) for number in count(first)))
 
     def _decode(self, to_do: tuple[Input, Entry] | JobTask) -> JobTask:
         if isinstance(to_do, JobTask):
@@ -134,12 +166,13 @@ class Job:
         try:
             if (modality := self.selection.modality_of(each, was_media=any(known[1:]))) is not None:
                 digest, source = digested(each.source, modality)
-                stamp = each.stamp and each.stamp + self.selection.mark
-                task = JobTask(Entry(each.key, f"{modality[0]}{digest[:32]}", stamp), "duplicate")
+                digest = f"{modality[0]}{digest[:32]}{'' if each.is_alone else '+'}"
+                task = JobTask(Entry(each.key, digest, self.selection.stamp_for(each)), "duplicate")
                 if not self._is_known(str(task.entry.digest)):
-                    task.pipeline = self.pipelines[modality]
+                    task.pipeline = self.pipeline_for(modality, each.is_alone)
                     task.item = task.pipeline.decode(source)
-                if isinstance(each.source, Path) and stamp_of(each.source) != each.stamp:
+                file = each.source.document.source if isinstance(each.source, Page) else each.source
+                if isinstance(file, Path) and each.stamp and stamp_of(file) != each.stamp:
                     raise MediaError("it changed while the job was reading it")
             elif known.digest and _has_changed(each, known):
                 raise MediaError(f"it has changed, and this job takes only {self.selection.only}")
@@ -235,5 +268,11 @@ def _is_only_out_of_reach(each: Input, known: Entry, error: MediaError) -> bool:
         return digested(each.source, "image")[0][:32] == str(known.digest)[1:]
     if not isinstance(each.source, Path):
         return each.failure == ABSENT
-    is_same = (each.stamp or "").split(":")[:2] == (known.stamp or "").split(":")[:2]
-    return stamp_of(each.source) is None or (isinstance(error.__cause__, OSError) and is_same)
+    return stamp_of(each.source) is None or (isinstance(error.__cause__, OSError) and not _was_rewritten(each, known))
+
+
+def _was_rewritten(each: Input, known: Entry) -> bool:
+    """Whether a file is there, with another size or time than it had. Media in memory always may have changed."""
+    if each.stamp is None:
+        return not isinstance(each.source, Path | None)
+    return each.stamp.split(":")[:2] != (known.stamp or "").split(":")[:2]

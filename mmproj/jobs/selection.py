@@ -1,5 +1,6 @@
 """Which inputs a job takes, as what, and each key only once."""
 
+import operator
 import re
 import sqlite3
 import zipfile
@@ -7,13 +8,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from mmproj.errors import MediaError
+import xxhash
+
+from mmproj.errors import ConfigError, MediaError
 from mmproj.jobs.inputs import Input, repeated
+from mmproj.media.image.pdf import is_pdf
 from mmproj.media.kinds import OtherKind, choose_kind, named_like_media, starts_like_media
 from mmproj.media.source import opened
 from mmproj.spec.config import Modality
+from mmproj.store.keys import NAMED
+from mmproj.store.shard import Entry
 
 _ARCHIVES = re.compile(r"\.(7z|cbz|rar|tar|tar\.\w+|tgz|zip)$", re.IGNORECASE)
 _ARCHIVED = "it is an archive that mmproj does not unpack; unpack it, or give its files as a tar of their own"
@@ -22,20 +28,35 @@ _ARCHIVED = "it is an archive that mmproj does not unpack; unpack it, or give it
 class Selection(NamedTuple):
     modalities: tuple[Modality, ...]
     only: Modality | None = None
+    shard: tuple[int, int] = (0, 1)
 
     @property
-    def mark(self) -> str:
-        """Goes into a file's stamp, since a video that was taken for its sound is not the same input."""
-        return f":{self.only}" if self.only else ""
+    def takes_pages(self) -> bool:
+        return "image" in self.modalities and self.only in (None, "image")
+
+    def is_own(self, each: Input) -> bool:
+        """Whether it is in this job's share. Its key alone decides, so ranks agree in any order of listing."""
+        rank, count = self.shard
+        return count == 1 or xxhash.xxh3_64_intdigest(each.key.encode()) % count == rank
+
+    def stamp_for(self, each: Input) -> str | None:
+        """The file's stamp, with how it is taken: a video that was taken for its audio is not the same input."""
+        return each.stamp and each.stamp + (f":{self.only}" if self.only else "") + NAMED * each.is_named
+
+    def is_unchanged(self, each: Input, known: Entry) -> bool:
+        """Whether a store's entry is of this very file, as its stamp tells without reading it."""
+        return bool(known.digest and each.stamp and known.stamp == self.stamp_for(each))
 
     def modality_of(self, each: Input, was_media: bool = False) -> Modality | None:
         """None to pass it over: a caption among pictures, or another kind than the one that was asked for."""
         if each.failure and not each.found:
             raise MediaError(each.failure)
         try:
+            if each.modality:
+                return each.modality if self.only in (None, each.modality) else None
             modality = choose_kind(each.source, (self.only,) if self.only else self.modalities)
         except OtherKind:
-            if self.only:
+            if self.only or (each.found and _is_pdf(each)):
                 return None
             raise
         except MediaError as error:
@@ -45,6 +66,20 @@ class Selection(NamedTuple):
         if each.failure:
             raise MediaError(each.failure)
         return modality
+
+
+def checked_shard(shard: Any) -> tuple[int, int]:
+    """From "I/N" or (I, N)."""
+    with suppress(TypeError, ValueError):
+        rank, count = map(int, shard.split("/")) if isinstance(shard, str) else map(operator.index, shard)
+        if 0 <= rank < count:
+            return rank, count
+    raise ConfigError(f"a shard is I/N, with I from 0 to N - 1, as in 0/4; not {shard!r}")
+
+
+def _is_pdf(each: Input) -> bool:
+    with opened(each.source) as file:
+        return is_pdf(file.read(16))
 
 
 def _seems_media(each: Input) -> bool:
@@ -69,6 +104,8 @@ def once_each(inputs: Iterable[Input]) -> Iterator[Input]:
             is_end = each.source is None and not each.failure
             if is_end or seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (each.key, file)).rowcount:
                 yield each
+            elif each.modality:
+                continue
             elif file is None or seen.execute("SELECT file FROM seen WHERE key = ?", (each.key,)).fetchone() != (file,):
                 repeats[each.key] += 1
                 yield repeated(each.key, repeats[each.key], "the first was kept")

@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from mmproj.media.audio.reading import as_samples, check_rate
 from mmproj.media.image.pixels import rgb
 from mmproj.media.image.reading import read_image
 from mmproj.media.kinds import kinds_of
+from mmproj.media.parts import Page, TimeRange
 from mmproj.media.source import is_file, opened
 from mmproj.spec.config import Modality
 
@@ -26,6 +28,11 @@ def digested(source: Any, modality: Modality) -> tuple[str, Any]:
     """A digest of what would be decoded, and a source to decode that is that same content."""
     if is_file(source):
         return _of_file(source)
+    if isinstance(source, Page):
+        return _of_text(f"page {source.number} of {source.document.digest}"), source
+    if isinstance(source, TimeRange):
+        whole, content = digested(source.source, modality)
+        return _of_text(f"{float(source.start)} to {float(source.end)} of {whole}"), replace(source, source=content)
     digest = hashlib.sha256(b"in memory")
     if modality == "image" or (pair := _as_pair(source)) is None:
         _add_picture(digest, source)
@@ -47,6 +54,10 @@ def digested(source: Any, modality: Modality) -> tuple[str, Any]:
 
 def snapshot(source: Any) -> Any:
     """The source as it is now, whatever its owner does with it next."""
+    if isinstance(source, TimeRange):
+        return (
+            source if isinstance(source.source, str | os.PathLike) else replace(source, source=snapshot(source.source))
+        )
     if isinstance(source, Image.Image):
         return rgb(read_image(source))
     if isinstance(source, Tensor):
@@ -68,6 +79,10 @@ def _as_pair(source: Any) -> tuple[Any, Any] | None:
     if isinstance(source, Mapping) and {"array", "sampling_rate"} <= source.keys():
         return source["array"], source["sampling_rate"]
     return (source[0], source[1]) if isinstance(source, tuple) and len(source) == 2 else None
+
+
+def _of_text(description: str) -> str:
+    return hashlib.sha256(description.encode()).hexdigest()
 
 
 def _of_file(source: Any) -> tuple[str, Any]:

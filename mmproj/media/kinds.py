@@ -11,6 +11,7 @@ from PIL import Image, ImageFile
 from mmproj.errors import MediaError
 from mmproj.media.audio.decoders import audio_header
 from mmproj.media.image.reading import NotAnImage, open_image
+from mmproj.media.parts import TimeRange
 from mmproj.media.source import is_file, opened
 from mmproj.media.video.animation import holds_animation
 
@@ -32,6 +33,8 @@ _SIGNATURES = re.compile(
 
 def kinds_of(source: object) -> list[Kind]:
     """What the source can be taken as, the most natural first. None of them, if it is not media."""
+    if isinstance(source, TimeRange):
+        return [kind for kind in kinds_of(source.source) if kind != "image"]
     if isinstance(source, Mapping):
         return ["audio"]
     if isinstance(source, tuple) and len(source) == 2:

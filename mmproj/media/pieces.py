@@ -13,8 +13,8 @@ from mmproj.errors import MediaError
 from mmproj.media.audio.decoders import MAX_HOURS
 from mmproj.media.audio.reading import AudioSource, SpooledAudio, audio_length
 from mmproj.media.image.pixels import check_size
-from mmproj.media.image.reading import ImageSource, image_size, read_image
-from mmproj.media.image.resize import Resizer, check_view, render
+from mmproj.media.image.reading import ImageSource, image_size, read_sized
+from mmproj.media.image.resize import Resizer, check_view, render, source_size
 from mmproj.media.video.reading import OpenVideo, Sampled, VideoSource, check_sampled, open_video, shown_at
 from mmproj.plumbing.threads import ahead, reserve
 from mmproj.spec.geometry import Cutter, PieceRole, Sampler, View, Windows
@@ -72,8 +72,8 @@ def image_outline(source: ImageSource, cutter: Cutter) -> CutItem:
 def image_pieces(
     source: ImageSource, cutter: Cutter, admit: Callable[[CutItem], object] = id, resizer: Resizer | None = None
 ) -> CutItem:
-    pixels = read_image(source)
-    views, outline = _cut(cutter, (pixels.shape[0], pixels.shape[1]))
+    pixels, size = read_sized(source, lambda size: source_size(_cut(cutter, size)[0]))
+    views, outline = _cut(cutter, size)
     admit(outline)
     return replace(outline, read=render(pixels, views, resizer))
 

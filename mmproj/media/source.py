@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mmproj.errors import MediaError
+from mmproj.media.parts import Page, TimeRange
 
 File = str | os.PathLike[str] | bytes | bytearray | memoryview | IO[bytes]
 
@@ -25,6 +26,10 @@ def is_file(source: object) -> bool:
 
 
 def name_of(source: object) -> str:
+    if isinstance(source, Page):
+        return f"{name_of(source.document.source)}, page {source.number}"
+    if isinstance(source, TimeRange):
+        return name_of(source.source)
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)[:300]
     name = getattr(source, "filename", None) or getattr(source, "name", None)

@@ -7,7 +7,6 @@ import time
 import urllib.request
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 from urllib.parse import urlsplit
 
 from mmproj.errors import MediaError, PromptError
@@ -57,7 +56,7 @@ class Access:
                     return real
         return None
 
-    def _missing(self, name: str, place: str) -> NoReturn:
+    def _missing(self, name: str, place: str) -> Path:
         if self._anywhere:
             raise MediaError(f"{place} ({name[:300]}): missing: there is no such ordinary file")
         if self._folder:

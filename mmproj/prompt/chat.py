@@ -1,7 +1,7 @@
 """One conversation under one template: all of it reaches the text, or it is refused. And where its answers lie."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -84,16 +84,20 @@ class Chat:
         texts = ((number, at, text) for number, message in enumerate(messages) for at, text in _texts(message).items())
         return {number for number, at, text in texts if text.strip() and (number, at) not in shown}
 
-    def answers(self, whole: Rendered, ends_with_last_turn: bool) -> list[range]:
+    def answers(self, whole: Rendered, ends_with_last_turn: bool, unlearnt: Collection[int] = ()) -> list[range]:
         """The stretches of the text that the assistant wrote: its turns, less what the generation prompt supplies."""
         roles = [message["role"] for message in self._messages]
         if unknown := next((role for role in roles if role not in _ROLES), None):
             raise PromptError(f'the role {unknown!r} would get no labels; use "assistant", "user" or "system"')
         numbers = [number for number, role in enumerate(roles) if number and role == "assistant"]
+        if whole.generated and unlearnt:
+            if len(whole.generated) != len(numbers):
+                raise PromptError("this chat template marks its answers in a way that cannot leave some turns out")
+            return [each for each, number in zip(whole.generated, numbers, strict=True) if number not in unlearnt]
         if whole.generated or not numbers:
             return whole.generated
         opening, stretches = self._opening(self._messages[: numbers[0]]), []
-        for number in numbers:
+        for number in (number for number in numbers if number not in unlearnt):
             start, stop = self._turn(whole, number)
             shared = _common_start(opening, whole.text[start : start + len(opening)])
             # The opening gets no label. If this turn differs from it in the middle of a word, that word gets one.

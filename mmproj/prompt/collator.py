@@ -1,27 +1,29 @@
 """From the rows of a data set to a batch for fine-tuning."""
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from mmproj.errors import MmprojError, PromptError
 from mmproj.plumbing.files import parse_json
+from mmproj.prompt.engines.training import Keywords
 from mmproj.prompt.engines.transformers import Side
-from mmproj.prompt.messages import BESIDE
+from mmproj.prompt.messages import BESIDE, Unfilled, modality_named
 from mmproj.prompt.parts import is_given, is_media
 from mmproj.prompt.prompt import Batch, Prompt
+from mmproj.spec.embedding import Embedding
 
 _VARIABLES = ("tools", "documents")
-_NAMES_MEDIA = re.compile(r"(image|img|photo|picture|audio|speech|video)s?_?(path|url|file|filename)?s?", re.IGNORECASE)
+_KEEP_COLUMNS = "If a trainer has dropped its columns, set remove_unused_columns=False"
 
 
 @dataclass(frozen=True)
 class Collator:
-    """From conversations, or rows that have "messages", to a Batch with labels. `Prompter.collator` makes one.
+    """From rows to a Batch with labels, or to a model's keywords. `Prompter.collator` makes one.
 
-    It can go to DataLoader workers. A row's `image`, `images`, `audio`, `audios`, `video`, `videos`, `tools` and
-    `documents` go to `prepare`.
+    A row is a conversation, or has "messages", or has a "prompt" and a "completion", of which by default only that is
+    learnt. Its `image`, `images`, `audio`, `audios`, `video`, `videos`, `tools` and `documents` go to `prepare`. It can
+    go to DataLoader workers.
 
     Raises:
         PromptError: With the row's number, if it makes no prompt, has no label, or would train without its media.
@@ -30,28 +32,47 @@ class Collator:
     prompter: Any
     padding_side: Side = "right"
     options: Mapping[str, Any] = field(default_factory=dict)
+    look_up: Callable[[Any], Embedding] | None = None
+    keywords: Keywords | None = None
 
-    def __call__(self, examples: Sequence[Any]) -> Batch:
+    def __call__(self, examples: Sequence[Any]) -> Any:
         prompts = []
         for number, example in enumerate(examples):
+            row = example if isinstance(example, Mapping) else {"messages": example}
             try:
-                prompts.append(self._prompt(example if isinstance(example, Mapping) else {"messages": example}))
+                prompts.append(self.prompt_of(row))
             except MmprojError as error:
-                raise type(error)(f"row {number}: {error}") from error.__cause__
-        return Batch(prompts, self.padding_side, labels=True)
+                raise type(error)(f"row {row.get('row_number', number)}: {error}") from error.__cause__
+        batch = Batch(prompts, self.padding_side, labels=True)
+        return batch if self.keywords is None else self.keywords(prompts, self.padding_side)
 
-    def _prompt(self, row: Mapping[str, Any]) -> Prompt:
-        if "messages" not in row:
-            raise PromptError(f'it has no "messages", only {", ".join(map(repr, row))}')
+    def prompt_of(self, row: Mapping[str, Any]) -> Prompt:
+        """The prompt for one row."""
         if is_given(row.get("chat_template_kwargs")):
             raise PromptError("its chat_template_kwargs would be ignored; give those variables to collator()")
-        columns = {key: row[key] for key in (*BESIDE, *_VARIABLES) if is_given(row.get(key))}
+        messages, columns = (
+            self._messages(row),
+            {key: row[key] for key in (*BESIDE, *_VARIABLES) if is_given(row.get(key))},
+        )
         if isinstance(columns.get("tools"), str):  # Arrow cannot hold schemas of differing shapes
             try:
                 columns["tools"] = parse_json(columns["tools"])
             except ValueError as error:
                 raise PromptError(f"its tools are not JSON: {error}") from error
-        prompt = self.prompter.prepare(row["messages"], **{"add_generation_prompt": False, **self.options, **columns})
+        if self.look_up is not None:
+            columns |= {key: self._stored(columns[key]) for key in columns.keys() & BESIDE.keys()}
+        is_weighted = isinstance(messages, list) and any(
+            isinstance(m, Mapping) and is_given(m.get("weight")) for m in messages
+        )
+        defaults = {"add_generation_prompt": False, "answers_only": is_weighted}
+        try:
+            prompt = self.prompter.prepare(messages, **{**defaults, **self.options, **columns})
+        except Unfilled as error:
+            raise PromptError(f"{error}. {_KEEP_COLUMNS}") from error
+        except PromptError as error:
+            if self.look_up is None and "row_number" in row:
+                raise PromptError(f"{error}. If its media are keys, give the collator their store=") from error
+            raise
         others = (key for key, value in row.items() if key not in columns and _holds_media(str(key), value))
         if not prompt.items and (stray := next(others, None)):
             raise PromptError(
@@ -59,7 +80,37 @@ class Collator:
             )
         return prompt
 
+    def _messages(self, row: Mapping[str, Any]) -> Any:
+        if row.get("messages") is not None:
+            return row["messages"]
+        if row.get("prompt") is None or row.get("completion") is None:
+            only = f", only {', '.join(map(repr, row))}" * bool(row)
+            raise PromptError(f'it has no "messages", nor a "prompt" and a "completion"{only}. {_KEEP_COLUMNS}')
+        unlearnt = {"weight": 0} if self.options.get("answers_only", True) else {}
+        return [
+            *({**turn, **unlearnt} for turn in as_turns(row["prompt"], "prompt")),
+            *as_turns(row["completion"], "completion"),
+        ]
+
+    def _stored(self, value: Any) -> Any:
+        assert self.look_up is not None
+        if isinstance(value, list):
+            return list(map(self._stored, value))
+        try:
+            return self.look_up(value) if isinstance(value, str | int) else value
+        except KeyError as error:
+            raise PromptError(f"the store has no embedding for {error.args[0]}") from error
+
+
+def as_turns(value: Any, column: str) -> list[Any]:
+    """A column's messages. A plain prompt is the user's turn, and a plain completion the assistant's."""
+    if isinstance(value, str) and column != "messages":
+        return [{"role": "user" if column == "prompt" else "assistant", "content": value}]
+    if not isinstance(value, list | tuple) or not all(isinstance(each, Mapping) for each in value):
+        raise PromptError(f'its {column} must be a list such as [{{"role": "user", "content": ...}}]')
+    return list(value)
+
 
 def _holds_media(key: str, value: Any) -> bool:
     values = value if isinstance(value, list) else [value]
-    return any(is_media(each) or (isinstance(each, str) and each and _NAMES_MEDIA.fullmatch(key)) for each in values)
+    return any(is_media(each) or (isinstance(each, str) and each and modality_named(key)) for each in values)

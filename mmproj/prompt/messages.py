@@ -1,10 +1,13 @@
 """A conversation split into plain messages and their media, with any media that were given beside it put in place."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from mmproj.errors import PromptError
+from mmproj.media.documents import pages_if_document
 from mmproj.plumbing.files import is_too_deep
 from mmproj.prompt.access import Access
 from mmproj.prompt.parts import Media, is_given, read_part, source_of
@@ -16,6 +19,17 @@ Parts = list[str | Media]
 BESIDE: dict[str, Modality] = {"image": "image", "audio": "audio", "video": "video"}
 BESIDE |= {f"{key}s": modality for key, modality in BESIDE.items()}
 """The keywords, columns and keys of a message that hold media beside the text."""
+_USUAL_NAMES = re.compile(r"(image|img|photo|picture|audio|speech|video)s?_?(path|url|file|filename)?s?", re.IGNORECASE)
+
+
+class Unfilled(PromptError):
+    """A placeholder for which no media were given."""
+
+
+def modality_named(column: str) -> Modality | None:
+    """That of a column with a usual name for media, such as img or audio_path."""
+    found = _USUAL_NAMES.fullmatch(column)
+    return BESIDE.get(found[1].lower().replace("speech", "audio"), "image") if found else None
 
 
 def split(
@@ -36,10 +50,11 @@ def split(
                     f"(<{BESIDE[key]}> in text is only text), or leave {key} out"
                 )
             asking[:0] = media
+    contents = [[page for part in parts for page in _by_page(part)] for parts in contents]
     media = [part for parts in contents for part in parts if isinstance(part, Media)]
     if empty := next((each for each in media if each.source is None), None):
         kind = empty.modality
-        raise PromptError(f'{empty.place} must give its {kind} once: as "{kind}", "path" or "url", or in {kind}s=')
+        raise Unfilled(f'{empty.place} must give its {kind} once: as "{kind}", "path" or "url", or in {kind}s=')
     counts = Counter(each.modality for each in media)
     for each in media:
         each.is_alone = counts[each.modality] == 1
@@ -56,6 +71,13 @@ def _parts(message: Message, place: str, access: Access, modalities: Collection[
         if not _fill([parts], media, f"{place}, {key}"):
             parts[:0] = media
     return parts
+
+
+def _by_page(part: str | Media) -> Parts:
+    """A document stands for its pages, each a picture of its own."""
+    if isinstance(part, Media) and part.modality == "image" and (pages := pages_if_document(part.source)):
+        return [replace(part, source=page) for page in pages]
+    return [part]
 
 
 def _beside(holder: Mapping[str, Any], place: str, access: Access) -> dict[str, list[Media]]:

@@ -11,6 +11,7 @@ from PIL import Image
 
 from mmproj.errors import PromptError
 from mmproj.media.kinds import choose_kind
+from mmproj.media.parts import Page, TimeRange
 from mmproj.media.source import blaming, name_of, opened
 from mmproj.media.video.reading import Sampled
 from mmproj.prompt.access import Access
@@ -48,7 +49,7 @@ def is_given(value: object) -> bool:
 def is_media(value: object) -> bool:
     """Whether a value can be nothing else."""
     is_record = isinstance(value, Mapping) and ({"bytes", "path"} <= value.keys() or "sampling_rate" in value)
-    return is_record or isinstance(value, Embedding | Image.Image | os.PathLike | bytes)
+    return is_record or isinstance(value, Embedding | Page | TimeRange | Image.Image | os.PathLike | bytes)
 
 
 def read_part(part: Any, place: str, access: Access, modalities: Collection[Modality]) -> str | Media:

@@ -1,7 +1,7 @@
 """Making prompts for one model."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, Literal
@@ -15,6 +15,8 @@ from mmproj.errors import MediaError, PromptError
 from mmproj.media.pieces import MAX_TOKENS
 from mmproj.prompt.access import Access, Files
 from mmproj.prompt.collator import Collator
+from mmproj.prompt.engines.decoder import decoder_keywords
+from mmproj.prompt.engines.training import training_keywords
 from mmproj.prompt.engines.transformers import Side
 from mmproj.prompt.engines.vllm import vllm_messages
 from mmproj.prompt.messages import BESIDE, Message, split
@@ -26,6 +28,7 @@ from mmproj.prompt.writer import Writer
 from mmproj.spec.config import Config, Modality
 from mmproj.spec.dialect import Dialect, Speller
 from mmproj.spec.embedding import Embedding
+from mmproj.store import open_store
 
 
 class Prompter:
@@ -78,7 +81,7 @@ class Prompter:
             fetch: Download http addresses.
             files: Let strings name files: any if True, or those under this folder. A `Path` always may.
             control_tokens: Let typed text open and close turns. It can never stand for media.
-            answers_only: Give labels to the assistant's tokens alone.
+            answers_only: Give labels to the assistant's tokens alone, but for turns whose "weight" is 0.
             chat_template: Jinja, in the place of the model's own.
             others: `images`, `audios` or `videos` for the messages' placeholders; and the template's variables.
 
@@ -101,9 +104,11 @@ class Prompter:
         plain, media = split(messages, others, Access(files, fetch), self.modalities)
         outlines = self._outlines(media, max_length, truncate is not None)
 
+        weights = [each.pop("weight") if answers_only and each.get("weight") in (0, 1) else 1 for each in plain]
+        unlearnt = {number for number, weight in enumerate(weights) if not weight}
         chat, opens = writer.chat(plain, template, variables, control_tokens), add_generation_prompt is not False
         rendered = chat.continued() if continue_final_message else chat.render(opens)
-        answers = chat.answers(rendered, continue_final_message or not opens) if answers_only else ()
+        answers = chat.answers(rendered, continue_final_message or not opens, unlearnt) if answers_only else ()
         ids, items, chosen = writer.write(rendered.text, outlines, answers)
         unexpanded = torch.tensor(writer.vocabulary.encode(rendered.text).ids) if items else ids
         prompt = Prompt(ids, items, self._lm, unexpanded, chosen if answers_only else None)
@@ -115,11 +120,52 @@ class Prompter:
             check_labels(prompt, "the prompt")
         return self._with_values(prompt, dict(zip(outlines, media, strict=True)))
 
-    def collator(self, padding_side: Side = "right", **options: Any) -> Collator:
-        """A `collate_fn` for fine-tuning. The options are `prepare`'s."""
+    def collator(
+        self, padding_side: Side = "right", *, store: Any = None, model: Any = None, **options: Any
+    ) -> Collator:
+        """A `collate_fn` for fine-tuning, or a trainer's `data_collator`.
+
+        Args:
+            padding_side: "right" to train.
+            store: A store, or the folders of one or more. Strings in a row's media columns are then its keys.
+            model: A transformers model. The collator then gives that model's keywords, and not a Batch.
+            options: Those of `prepare`, such as `answers_only` and `max_length`.
+
+        Raises:
+            PromptError: If an option is not known, or the model is another than this front end's.
+
+        Example:
+            collate = mmproj.load_prompter(name).collator(store="store", model=lm, answers_only=True)
+            Trainer(lm, TrainingArguments(remove_unused_columns=False), collate, rows).train()
+        """
         own = inspect.signature(self.prepare).parameters.keys() - {"others"}
         self._writer.template(options.get("chat_template"), {k: v for k, v in options.items() if k not in own})
-        return Collator(self, padding_side, options)
+        opened = store if store is None or isinstance(store, Mapping) else open_store(store)
+        keywords = None if model is None else training_keywords(model, self._lm)
+        return Collator(self, padding_side, options, None if opened is None else opened.__getitem__, keywords)
+
+    def for_decoder(self, clips: Embedding | Sequence[Embedding], model: Any) -> dict[str, Any]:
+        """For a speech model whose decoder attends to the embedding: the keywords of `model.generate` or `model`.
+
+        Each window of each clip is a row of the batch, in order. So a long clip's text is that of its rows, joined.
+
+        Args:
+            clips: One embedding, or several.
+            model: A transformers model. Its encoder is not run.
+
+        Raises:
+            PromptError: If the model or an embedding is another than this front end's, or a clip has been trimmed.
+
+        Example:
+            tokens = model.generate(**front.for_decoder(front.encode_audio("talk.flac"), model))
+            text = "".join(tokenizer.batch_decode(tokens, skip_special_tokens=True))
+        """
+        listed = [clips] if isinstance(clips, Embedding) else list(clips)
+        if not listed or not all(isinstance(each, Embedding) for each in listed):
+            raise PromptError("for_decoder takes one or more embeddings, such as encode_audio gives")
+        for number, clip in enumerate(listed):
+            self._check(Media("audio", clip, f"clip {number}"))
+        return decoder_keywords(model, listed, self.config.model_type, self._tower)
 
     def place(self, input_ids: Tensor | Sequence[int], embeddings: Sequence[Embedding]) -> Prompt:
         """The prompt for ids from your own tokenizer, which must hold one placeholder for each row of each item.
@@ -205,6 +251,11 @@ class Prompter:
 
     def _encode_media(self, media: Sequence[Media]) -> list[Embedding]:
         return list(map(self._outline, media))  # a prompter has no tower, so any item raises
+
+    @property
+    def makes_prompts(self) -> bool:
+        """False for a tower that feeds no LM, and for features."""
+        return self._dialect is not None
 
     @cached_property
     def _writer(self) -> Writer:

@@ -1,5 +1,6 @@
-"""The store's format: reading it, and committing to it. docs/store.md describes it."""
+"""The store's format: reading it, committing to it, and keeping it. docs/store.md describes it."""
 
-from mmproj.store.reader import Store, open_store
+from mmproj.store.merging import merge
+from mmproj.store.reader import Store, Stores, open_store
 
-__all__ = ["Store", "open_store"]
+__all__ = ["Store", "Stores", "merge", "open_store"]

@@ -4,6 +4,7 @@ import json
 import os
 import sqlite3
 import threading
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path, PurePath
@@ -29,6 +30,8 @@ CREATE TABLE IF NOT EXISTS entries (
     key TEXT PRIMARY KEY, content TEXT, stamp TEXT, failure TEXT, shard TEXT, run INT
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS failures ON entries (key) WHERE failure IS NOT NULL;
+CREATE INDEX IF NOT EXISTS by_shard ON entries (shard);
+CREATE INDEX IF NOT EXISTS rows_by_shard ON contents (shard);
 CREATE INDEX IF NOT EXISTS absent ON entries (key) WHERE content IS NULL;
 COMMIT;
 """
@@ -148,6 +151,27 @@ class Index:
     def mark(self, shard: str, verified: str | None) -> None:
         with self._connection as connection:
             connection.execute("UPDATE shards SET verified = ? WHERE name = ?", (verified, shard))
+
+    def stamps(self) -> Iterator[tuple[str, str]]:
+        """The keys that came from files, each with its stamp."""
+        return self._connection.execute("SELECT key, stamp FROM entries WHERE stamp IS NOT NULL")
+
+    def entries(self) -> Iterator[Entry]:
+        """All of them. The caller holds the store's lock, since no job can commit meanwhile."""
+        return map(Entry._make, self._connection.execute("SELECT key, content, stamp, failure FROM entries"))
+
+    def in_use(self) -> dict[str, set[str]]:
+        """For each shard, the ids of its rows that some key refers to."""
+        found = defaultdict(set)
+        statement = "SELECT shard, id FROM contents WHERE id IN (SELECT content FROM entries)"
+        for shard, id in self._connection.execute(statement):
+            found[shard].add(id)
+        return found
+
+    def entries_in(self, shard: str) -> list[Entry]:
+        """Those of a shard that still hold."""
+        rows = self.query("SELECT key, content, stamp, failure FROM entries WHERE shard = ?", shard)
+        return list(map(Entry._make, rows))
 
     def depending_on(self, shard: str) -> list[Entry]:
         """The entries that lie in a shard, or whose rows do."""

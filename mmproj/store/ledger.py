@@ -3,7 +3,7 @@
 import sqlite3
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +29,7 @@ class Ledger:
         for partial in (*folder.glob(".*.partial"), *(folder / SHARDS).glob(".*.partial")):
             partial.unlink()
         self.index = self._opened_index()
+        self._delete_retired()
         indexed = self.index.shards()
         names = sorted({*manifest.shards, *indexed, *shard_names(folder)})
         self.run = max(map(run_of, names), default=0) + 1
@@ -92,7 +93,7 @@ class Ledger:
             entries |= {each.key: each for each in losses(self.index, self.manifest, [name])}
         draft.records.entries.extend(entries.values())
         draft.records.replaced.extend(marks | {mark_of(key) for key, each in entries.items() if each.failure == LOST})
-        self._commit_alone(draft)
+        self.commit_alone(draft)
         if (path := self.folder / SHARDS / name).exists():
             path.replace(path.with_suffix(".damaged"))
         self._update(
@@ -101,11 +102,13 @@ class Ledger:
         self.index.remove(name)
 
     def record(self, entries: list[Entry]) -> None:
-        """Commit entries that have no rows."""
+        """Commit entries that bring no rows."""
         (draft := Draft(self.manifest.owner)).records.entries.extend(entries)
-        self._commit_alone(draft)
+        had = filter(None, map(self.index.entry, (each.key for each in entries if not each.digest)))
+        draft.records.replaced.extend(mark_of(each.key) for each in had if each.digest)
+        self.commit_alone(draft)
 
-    def _commit_alone(self, draft: Draft) -> None:
+    def commit_alone(self, draft: Draft) -> None:
         """Whatever is written next belongs to a later run, and so replaces these entries."""
         if draft.records.entries or draft.records.locations:
             self.commit(draft.write(self.folder, self.run), draft.records)
@@ -115,6 +118,18 @@ class Ledger:
         self._update(index=None)
         self.index.add(name, records, Shard(self.folder, name).places, stamp_of(self.folder / SHARDS / name))
         self._update(shards={**self.manifest.shards, name: records.replaced})
+
+    def retire(self, names: Sequence[str]) -> None:
+        """Delete shards whose rows and entries are no longer needed, or have been committed again."""
+        kept = {name: marks for name, marks in self.manifest.shards.items() if name not in names}
+        self._update(shards=kept, retired=tuple(names), index=None)
+        self._delete_retired()
+
+    def _delete_retired(self) -> None:
+        for name in self.manifest.retired:
+            self.index.remove(name)
+            (self.folder / SHARDS / name).unlink(missing_ok=True)
+        self._update(retired=())
 
     def record_checksum(self) -> None:
         """With the index's checksum, readers can trust it without reading the shards."""
@@ -136,12 +151,9 @@ def writing(folder: Path, manifest_for: Callable[[Path, Manifest | None], Manife
     """
     with ExitStack() as stack:
         with writes_to(folder):
-            _found(folder)
+            check_is_store_or_empty(folder)
             folder.mkdir(parents=True, exist_ok=True)
-            try:
-                stack.enter_context(FileLock(folder / _LOCK, blocking=False))
-            except Timeout as error:
-                raise StoreError(f"another job is writing to {folder}; wait for it to end") from error
+            stack.enter_context(locked(folder))
             found, is_written = _found(folder)  # again, now that no other job can be making it
             manifest = manifest_for(folder, found)
             if manifest.version == VERSION and not (is_written and manifest == found):
@@ -153,6 +165,23 @@ def writing(folder: Path, manifest_for: Callable[[Path, Manifest | None], Manife
         yield ledger
         with writes_to(folder):
             ledger.record_checksum()
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """One job at a time changes a store."""
+    try:
+        lock = FileLock(folder / _LOCK).acquire(blocking=False)
+    except Timeout as error:
+        way_out = "wait for it to end, or give each job a store of its own and merge them"
+        raise StoreError(f"another job is writing to {folder}; {way_out}") from error
+    with lock:
+        yield
+
+
+def check_is_store_or_empty(folder: Path) -> None:
+    """Before anything is put into it, a lock included."""
+    _found(folder)
 
 
 def _found(folder: Path) -> tuple[Manifest | None, bool]:
@@ -175,7 +204,8 @@ def _restored(folder: Path) -> Manifest | None:
     for name in shard_names(folder):
         with suppress(Damaged):
             owners[name] = Shard(folder, name).records().owner
-    if not (ids := Counter(owner["id"] for owner in owners.values() if owner)):
+    merged = {id for owner in owners.values() if owner for id in owner.get("merged", ())}
+    if not (ids := Counter(owner["id"] for owner in owners.values() if owner and owner["id"] not in merged)):
         return None
     latest = [owner for owner in owners.values() if owner and owner["id"] == ids.most_common(1)[0][0]][-1]
     return Manifest(**latest, shards={name: [] for name, owner in owners.items() if owner is None})

@@ -3,7 +3,7 @@
 import json
 import uuid
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -36,11 +36,15 @@ class Manifest:
     index: str | None = None
     """The checksum of the index, unless a job is writing or was cut short."""
     version: int = VERSION
+    merged: Sequence[str] = ()
+    """The ids of the stores that it was merged from, whose shards are its own too."""
+    retired: Sequence[str] = ()
+    """Shards of which nothing is needed any more, and that may not have been deleted yet."""
 
     @property
     def owner(self) -> dict[str, Any]:
         """What each shard says of the store that it belongs to."""
-        return {name: getattr(self, name) for name in ("id", *_MAKER)}
+        return {name: getattr(self, name) for name in ("id", "merged", *_MAKER)}
 
     @staticmethod
     def read(folder: Path) -> "Manifest":
@@ -56,7 +60,8 @@ class Manifest:
                 )
             if content.pop("crc32") != _crc32(content):
                 raise ValueError("it does not match its checksum")
-            return Manifest(**{name: value for name, value in content.items() if name != "format"})
+            fields: Any = {name: tuple(value) if isinstance(value, list) else value for name, value in content.items()}
+            return Manifest(**{name: value for name, value in fields.items() if name != "format"})
         except (FileNotFoundError, NotADirectoryError) as error:
             raise NoManifest(f"{folder} is not a store: it has no {MANIFEST}. {_RESTORED}") from error
         except OSError as error:

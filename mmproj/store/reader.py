@@ -1,29 +1,30 @@
-"""Reading a store. It needs no model, takes no lock, and writes nothing to the store's folder."""
+"""A store as a Mapping. Reading needs no model, takes no lock, and writes nothing to the store's folder."""
 
+import heapq
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
+from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, overload
+
+import torch
 
 from mmproj.errors import StoreError
 from mmproj.plumbing.files import stamp_of
+from mmproj.spec.config import Modality
 from mmproj.spec.embedding import Embedding
+from mmproj.store.exporting import export
 from mmproj.store.index import INDEX, Index
+from mmproj.store.keys import Key, key_text
 from mmproj.store.manifest import MANIFEST, Manifest
-from mmproj.store.shard import SHARDS, Entry, Shard
+from mmproj.store.shard import SHARDS, Damaged, Entry, Location, Shard
 from mmproj.store.survey import is_current, survey, usable_index
-
-Key = str | int | os.PathLike[str]
-
-
-def key_text(key: Key) -> str:
-    """A file name that is not valid Unicode is written with escapes."""
-    text = os.fsencode(key).decode(errors="surrogateescape") if isinstance(key, os.PathLike) else str(key)
-    return text.encode(errors="backslashreplace").decode()
+from mmproj.store.upkeep import editing, forget, reclaim, without_files
 
 
 class Report(NamedTuple):
@@ -36,7 +37,30 @@ class Report(NamedTuple):
     damaged: dict[str, str]
 
 
-class Store(Mapping[str, Embedding]):
+class _Embeddings(Mapping[str, Embedding]):
+    """What one store and several have in common."""
+
+    def export(self, path: str | os.PathLike[str], *, pooled: bool = False, only: Modality | None = None) -> int:
+        """Write the embeddings in float32, with their keys, for other tools. Returns how many they are.
+
+        Args:
+            path: A file that ends in .parquet or .npz. It is replaced whole or not at all.
+            pooled: One vector for each item, the mean of its tokens. It finds similar items, but is not CLIP's:
+                it shares no space with text.
+            only: Take this modality alone.
+
+        Raises:
+            StoreError: If there is nothing to export, or the file cannot be written.
+        """
+        items = ((key, self[key]) for key in self if only in (None, self.outline(key).modality))
+        return export(items, Path(path).expanduser(), pooled)
+
+    @abstractmethod
+    def outline(self, key: Key) -> Embedding:
+        """An embedding's length and layout, with no rows read. Its tensor is on the meta device."""
+
+
+class Store(_Embeddings):
     """Keys, in sorted order, to Embeddings. Items appear as a running job commits them.
 
     `open_store` makes one. It needs no model, and can go to DataLoader workers.
@@ -72,11 +96,27 @@ class Store(Mapping[str, Embedding]):
         return self._ask(Index.failures)
 
     def __getitem__(self, key: Key) -> Embedding:
+        with suppress(Damaged):  # its rows may have been moved just now, to reclaim space
+            return self._read(key)
+        return self._read(key)
+
+    def _read(self, key: Key) -> Embedding:
+        location, shard = self._location(key)
+        return self._shard(shard).embedding(location, self.manifest.fingerprint, self.manifest.settings)
+
+    def outline(self, key: Key) -> Embedding:
+        """An embedding's length and layout, with no rows read. Its tensor is on the meta device."""
+        location, shard = self._location(key)
+        rows = torch.empty((location.tokens, *self._shard(shard).places[location.modality][1]), device="meta")
+        maker = self.manifest.fingerprint, self.manifest.settings
+        return Embedding.of([rows] * location.levels, location.modality, location.layout, *maker)
+
+    def _location(self, key: Key) -> tuple[Location, str]:
         if (entry := self._entry(key)) is None or entry.digest is None:
             raise KeyError(f"{key} failed: {entry.failure}" if entry and entry.failure else key)
         if (found := self._ask(Index.location, entry.digest)) is None:
             raise StoreError(f"the shard that held {key} is lost; run the job again")
-        return self._shard(found[1]).embedding(found[0], self.manifest.fingerprint, self.manifest.settings)
+        return found
 
     def _entry(self, key: Key) -> Entry | None:
         """A file is also found under its path as it was typed, such as ./a.png or ~/a.png."""
@@ -126,6 +166,45 @@ class Store(Mapping[str, Embedding]):
         nbytes = sum(path.stat().st_size for path in self.folder.rglob("*") if path.is_file())
         return Report({kind: count for kind, count, _ in rows}, sum(row[2] for row in rows), shards, nbytes, damaged)
 
+    def remove(self, keys: Key | Iterable[Key]) -> None:
+        """Forget keys, of embeddings or of failures. Their rows take space until `reclaim`.
+
+        Raises:
+            StoreError: If it lacks one of them, or a job is writing to it. Nothing is removed then.
+        """
+        named = [keys] if isinstance(keys, str | int | os.PathLike) else list(keys)
+        with editing(self.folder) as ledger:
+            entries = list(map(self._entry, named))
+            for key, entry in zip(named, entries, strict=True):
+                if entry is None or not (entry.digest or entry.failure):
+                    raise StoreError(f"{self.folder} has no key {str(key)!r}; nothing was removed")
+            forget(ledger, (entry.key for entry in entries if entry))
+
+    def prune(self, dry_run: bool = False) -> list[str]:
+        """Remove the keys that are the paths of files that are gone, and return them.
+
+        Args:
+            dry_run: Only return them.
+
+        Raises:
+            StoreError: If none of the files is there, as from another working folder or without their disk.
+        """
+        if dry_run:
+            self._refresh()
+            return self._ask(without_files)
+        with editing(self.folder) as ledger:
+            forget(ledger, gone := without_files(ledger.index))
+        return gone
+
+    def reclaim(self) -> int:
+        """Free the space of rows that were removed or replaced, and return its bytes. Readers may go on meanwhile.
+
+        Raises:
+            StoreError: If a job is writing to it, or a shard that has to be written again is damaged.
+        """
+        with editing(self.folder) as ledger:
+            return reclaim(ledger)
+
     def __reduce__(self) -> tuple[type, tuple[Path]]:
         return Store, (self.folder,)
 
@@ -133,17 +212,93 @@ class Store(Mapping[str, Embedding]):
         return f"<Store of {len(self)} embeddings by {self.manifest.model} in {self.folder}>"
 
 
-def open_store(folder: str | os.PathLike[str]) -> Store:
-    """A store, as a Mapping of key to Embedding.
+class Stores(_Embeddings):
+    """Several stores of one model and settings, read as one. `open_store` makes it.
 
-    Args:
-        folder: What `embed` was given as `out`.
+    Attributes:
+        stores: Each of them.
 
     Raises:
-        StoreError: If the folder holds no store.
+        StoreError: For a key that has different embeddings in two of them.
+    """
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        check_alike(folders)
+        self.stores = list(map(Store, folders))
+
+    @property
+    def failures(self) -> dict[str, str]:
+        """The keys that gave no embedding in any of them, each with the cause."""
+        return {key: cause for store in self.stores for key, cause in store.failures.items() if key not in self}
+
+    def _holder(self, key: Key) -> Store:
+        entries = [(store, entry) for store in self.stores if (entry := store._entry(key))]
+        holders = {entry.digest: store for store, entry in entries if entry.digest}
+        if len(holders) > 1:
+            raise clash(str(key), [store.folder for store in holders.values()])
+        return [*holders.values(), *(store for store, entry in entries if entry.failure), *self.stores][0]
+
+    def __getitem__(self, key: Key) -> Embedding:
+        return self._holder(key)[key]
+
+    def outline(self, key: Key) -> Embedding:
+        """An embedding's length and layout, with no rows read. Its tensor is on the meta device."""
+        return self._holder(key).outline(key)
+
+    def __contains__(self, key: Any) -> bool:
+        return any(key in store for store in self.stores)
+
+    def __iter__(self) -> Iterator[str]:
+        return (key for key, _ in groupby(heapq.merge(*self.stores)))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __repr__(self) -> str:
+        return f"<{len(self.stores)} stores by {self.stores[0].manifest.model}>"
+
+
+def check_alike(folders: Sequence[Path]) -> None:
+    """Refuse stores whose embeddings are not made in the same way."""
+    if not folders:
+        raise StoreError("no store was given")
+    described = (Manifest.read(folder) for folder in folders)
+    first, *others = ({"fingerprint": m.fingerprint, "storage": m.storage, **m.settings} for m in described)
+    for folder, other in zip(folders[1:], others, strict=True):
+        if key := next((key for key in first | other if first.get(key) != other.get(key)), None):
+            raise StoreError(
+                f"{folders[0]} and {folder} are of different {'models' if key == 'fingerprint' else 'settings'}: "
+                f"{key} is {first.get(key)!r} in one and {other.get(key)!r} in the other"
+            )
+
+
+def clash(key: str, folders: Sequence[Path]) -> StoreError:
+    return StoreError(f"{key!r} has different embeddings in {folders[0]} and {folders[-1]}; remove it from one")
+
+
+Folder = str | os.PathLike[str]
+
+
+@overload
+def open_store(folder: Folder) -> Store: ...
+@overload
+def open_store(folder: Folder | Iterable[Folder], *others: Folder) -> Store | Stores: ...
+def open_store(folder: Folder | Iterable[Folder], *others: Folder) -> Store | Stores:
+    """A store, or several as one, as a Mapping of key to Embedding.
+
+    Args:
+        folder: What `embed` was given as `out`, or a list of such folders.
+        others: More of them.
+
+    Raises:
+        StoreError: If a folder holds no store, or they are of different models or settings.
 
     Example:
         store = mmproj.open_store("embeddings")
         store["photos/cat.jpg"].tensor, store.failures
     """
-    return Store(Path(folder).expanduser())
+    is_one = isinstance(folder, str | os.PathLike)
+    folders = [
+        Path(each).expanduser() for each in (*([folder] if isinstance(folder, str | os.PathLike) else folder), *others)
+    ]
+    return Store(folders[0]) if is_one and not others else Stores(folders)

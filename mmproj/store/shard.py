@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,13 +21,13 @@ from torch import Tensor
 from mmproj.errors import StoreError
 from mmproj.plumbing.files import atomically, parse_json, safetensors_preamble
 from mmproj.spec.config import Modality
-from mmproj.spec.embedding import Embedding, Piece
+from mmproj.spec.embedding import Embedding
 
 SHARDS = "shards"
+SHARD_BYTES = 64 << 20
 _NAMES = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16", torch.int8: "I8", torch.uint8: "U8"}
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 _ENTRY_FIELDS = ("key", "content", "stamp", "failure")
-_LAYOUT = ("grid", "tiles", "times", "duration", "size")
 
 
 class Damaged(StoreError):
@@ -77,8 +76,7 @@ class Draft:
 
     def add(self, id: str, embedding: Embedding) -> None:
         """The embedding must be on the host."""
-        levels, layout = embedding.levels, {name: getattr(embedding, name) for name in _LAYOUT}
-        layout["pieces"] = [[*piece, len(list(alike))] for piece, alike in groupby(embedding.pieces)]
+        levels, layout = embedding.levels, embedding.layout
         rows = torch.cat(levels) if embedding.deepstack else embedding.tensor
         parts = _quantised(rows) if self._int8 else [rows]
         self.add_stored(Location(id, embedding.modality, 0, len(embedding), len(levels), _crc32(parts), layout), parts)
@@ -166,13 +164,8 @@ class Shard:
     def embedding(self, location: Location, fingerprint: str, settings: Mapping[str, Any]) -> Embedding:
         rows, *scales = self.stored(location)
         rows = (rows * scales[0][:, None]).to(getattr(torch, settings["dtype"])) if scales else rows
-        tensor, *deepstack = rows.chunk(location.levels) if location.levels > 1 else (rows,)
-        layout: Any = {
-            key: tuple(value) if isinstance(value, list) else value for key, value in location.layout.items()
-        }
-        layout["pieces"] = tuple(Piece(*piece) for *piece, count in layout.get("pieces", ()) for _ in range(count))
-        maker: Any = {"fingerprint": fingerprint, "settings": dict(settings)}
-        return Embedding(tensor, location.modality, **layout, deepstack=tuple(deepstack), **maker)
+        levels = rows.chunk(location.levels) if location.levels > 1 else (rows,)
+        return Embedding.of(levels, location.modality, location.layout, fingerprint, settings)
 
     def stored(self, location: Location) -> list[Tensor]:
         """One item's rows, and then any scales, once they have matched their checksum."""

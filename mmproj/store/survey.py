@@ -36,7 +36,7 @@ def usable_index(folder: Path, manifest: Manifest) -> Index:
 
 def check_own(name: str, records: Records, manifest: Manifest) -> None:
     """Format 1 did not say whose a shard is. Once such a store has its list, it takes no more shards of that kind."""
-    is_own = name in manifest.shards or (records.owner or {"id": ""})["id"] == manifest.id
+    is_own = name in manifest.shards or (records.owner or {"id": ""})["id"] in (manifest.id, *manifest.merged)
     if not is_own:
         whose = f"another store, of {records.owner['model']}" if records.owner else "another store"
         raise StoreError(f"shard {name} belongs to {whose}; move it out of this one")
@@ -54,7 +54,7 @@ def survey(folder: Path, manifest: Manifest, every_byte: bool = False) -> tuple[
     index, faults, unread = Index(Path(tempfile.mkdtemp(prefix="mmproj-"), INDEX), create=True), {}, []
     weakref.finalize(index, _remove, index.path.parent, os.getpid())
     index.query("PRAGMA synchronous = OFF")
-    for name in sorted({*manifest.shards, *shard_names(folder)}):
+    for name in sorted({*manifest.shards, *shard_names(folder)} - {*manifest.retired}):
         shard, is_indexed = Shard(folder, name), False
         try:
             check_own(name, records := shard.records(), manifest)

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from mmproj import builders, runtime
 from mmproj.checkpoint import open_checkpoint
-from mmproj.checkpoint.checksums import BLANK, add_checksum
 from mmproj.errors import CheckpointError, GraphError
 from mmproj.hir import ProjectionGraph
 from mmproj.hir.serial import from_json, to_json
+from mmproj.plumbing.checksums import BLANK, add_checksum
 from mmproj.plumbing.files import atomically, parse_json, partial_name
 from mmproj.spec.config import CONFIG_FILES
 

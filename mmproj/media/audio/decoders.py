@@ -5,6 +5,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
+from fractions import Fraction
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -29,6 +30,8 @@ class OpenAudio(NamedTuple):
     """[samples, channels], each with its rate."""
     stated: Callable[[], tuple[int, int] | None]
     """The count of samples and their rate, if they can be known without decoding."""
+    skipped: Fraction = Fraction(0)
+    """The seconds before the first block."""
 
 
 def check_length(count: int, rate: int) -> None:
@@ -37,12 +40,13 @@ def check_length(count: int, rate: int) -> None:
 
 
 @contextmanager
-def open_audio(file: IO[bytes]) -> Iterator[OpenAudio]:
+def open_audio(file: IO[bytes], earliest: float = 0.0) -> Iterator[OpenAudio]:
     format, count, rate = audio_header(file)
     # FFmpeg misjudges where a short Vorbis stream ends. libsndfile glitches when an MP3 is read in blocks.
     if format in _LOSSLESS or (format == "OGG" and _is_whole(file, count / rate)):
         check_length(count, rate)
-        audio = OpenAudio(_libsndfile_blocks(file), lambda: (count, rate))
+        first = min(int(earliest * rate), count - 1) if format in _LOSSLESS else 0
+        audio = OpenAudio(_libsndfile_blocks(file, first), lambda: (count, rate), Fraction(first, rate))
     else:
         is_mp3 = format == "MP3"
         audio = OpenAudio(
@@ -85,11 +89,16 @@ def _libsndfile(file: IO[bytes]) -> Iterator[soundfile.SoundFile]:
         place.seek(before)
 
 
-def _libsndfile_blocks(file: IO[bytes]) -> Blocks:
+def _libsndfile_blocks(file: IO[bytes], first: int) -> Blocks:
     try:
         with _libsndfile(file) as audio:
             dtype = "int16" if audio.subtype == "PCM_16" else "float32"  # numpy converts faster
-            count = 0  # `tell` fails for codecs that cannot seek
+            count = first  # `tell` fails for codecs that cannot seek
+            if first and audio.seekable():
+                audio.seek(first)
+            elif first:
+                for start in range(0, first, BLOCK):
+                    audio.read(min(BLOCK, first - start), dtype)
             while len(block := audio.read(BLOCK, dtype, always_2d=True)):
                 count += len(block)
                 yield block, audio.samplerate

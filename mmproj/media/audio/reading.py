@@ -4,6 +4,7 @@ import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from fractions import Fraction
 from itertools import groupby
 from typing import Any
 
@@ -13,10 +14,11 @@ import torch
 from numpy.typing import NDArray
 
 from mmproj.errors import MediaError
-from mmproj.media.audio.decoders import BLOCK, OpenAudio, check_length, open_audio
+from mmproj.media.audio.decoders import BLOCK, Blocks, OpenAudio, check_length, open_audio
+from mmproj.media.parts import TimeRange
 from mmproj.media.source import File, blaming, is_file, name_of, opened
 
-AudioSource = File | tuple[Any, int] | Mapping[str, Any]
+AudioSource = File | TimeRange | tuple[Any, int] | Mapping[str, Any]
 Samples = NDArray[np.float32]
 
 RATES = range(1_000, 1_536_001)
@@ -121,16 +123,34 @@ def _mono(block: NDArray[Any]) -> Samples:
 
 
 @contextmanager
-def _open(source: object) -> Iterator[OpenAudio]:
+def _open(source: object, earliest: float = 0.0) -> Iterator[OpenAudio]:
+    """What lies before `earliest` seconds is not wanted, and is passed over if the format can seek."""
     if isinstance(source, Mapping) and {"array", "sampling_rate"} <= source.keys():
         source = source["array"], source["sampling_rate"]
-    if isinstance(source, tuple) and len(source) == 2:
+    if isinstance(source, TimeRange):
+        with _open(source.source, source.start) as whole:
+            yield OpenAudio(_within(source, whole), lambda: None)
+    elif isinstance(source, tuple) and len(source) == 2:
         yield _of_array(*source)
     elif is_file(source):
-        with opened(source) as file, open_audio(file) as audio:
+        with opened(source) as file, open_audio(file, earliest) as audio:
             yield audio
     else:
         raise MediaError("give a path, bytes, a file object or (samples, sample_rate): samples alone have no rate")
+
+
+def _within(part: TimeRange, whole: OpenAudio) -> Blocks:
+    seconds, is_empty = whole.skipped, True
+    for block, rate in whole.blocks:
+        places = (time * rate + 0.5 - seconds * rate for time in (part.start, part.end))
+        first, last = (int(min(max(place, 0), len(block))) for place in places)
+        if first < last:
+            is_empty = False
+            yield block[first:last], rate
+        if (seconds := seconds + Fraction(len(block), rate)) >= part.end:
+            break
+    if is_empty:
+        raise part.too_late()
 
 
 def as_samples(values: Any) -> NDArray[Any] | torch.Tensor:

@@ -12,12 +12,15 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from mmproj.errors import MediaError
+from mmproj.media.image.pdf import PdfImage, is_pdf
 from mmproj.media.image.pillow_limit import our_limit, unlimit_avif
 from mmproj.media.image.pixels import Pixels, canvas, channels_last, check_size, of_array, of_image, rgb, turned
+from mmproj.media.parts import Page
 from mmproj.media.source import File, blaming, is_file, lock_for, name_of, opened
 from mmproj.plumbing.threads import reserve
 
-ImageSource = File | Image.Image | NDArray[Any] | torch.Tensor
+Size = tuple[int, int]
+ImageSource = File | Page | Image.Image | NDArray[Any] | torch.Tensor
 
 _PLUGINS = {"JPEG": "Jpeg", "PNG": "Png", "WEBP": "WebP", "GIF": "Gif", "BMP": "Bmp", "PPM": "Ppm", "TIFF": "Tiff"}
 _PLUGINS |= {"JPEG2000": "Jpeg2K", "AVIF": "Avif"}
@@ -65,12 +68,22 @@ def load_image(source: ImageSource) -> Pixels:
 
 
 def read_image(source: ImageSource) -> Pixels:
+    return read_sized(source, lambda size: size)[0]
+
+
+def read_sized(source: ImageSource, drawn_at: Callable[[Size], Size]) -> tuple[Pixels, Size]:
+    """The pixels, and the picture's own size. They differ for a PDF, which is drawn at the size that is wanted."""
     if isinstance(source, np.ndarray | torch.Tensor):
-        return of_array(source)
-    with as_image(source) as image:
-        reserve(4 * image.width * image.height)
-        pixels = of_image(image) if image is source else _decode(image)
-        return turned(pixels, *_turn(image))
+        pixels = of_array(source)
+    else:
+        with as_image(source) as image:
+            if isinstance(image, PdfImage):
+                height, width = drawn_at(image.size[::-1])
+                reserve(4 * height * width)
+                return image.drawn(height, width), image.size[::-1]
+            reserve(4 * image.width * image.height)
+            pixels = turned(of_image(image) if image is source else _decode(image), *_turn(image))
+    return pixels, (pixels.shape[0], pixels.shape[1])
 
 
 def frame_of(animation: Image.Image, number: int) -> Pixels:
@@ -91,15 +104,27 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 
 @contextmanager
 def as_image(source: object) -> Iterator[Image.Image]:
-    try:
+    with decoding():
         if isinstance(source, Image.Image):
             with lock_for(source):
                 yield _checked(source)
+        elif isinstance(source, Page):
+            with source.document.lock, our_limit():
+                page = source.document.turned_to(source.number)
+                check_size(page.height, page.width)
+                yield page
         elif is_file(source):
             with opened(source) as file, our_limit():
                 yield _checked(open_image(file))
         else:
             raise MediaError("not an image: give a path, bytes, a file object, a PIL image, an array or a tensor")
+
+
+@contextmanager
+def decoding() -> Iterator[None]:
+    """Whatever Pillow raises for a bad file becomes a MediaError."""
+    try:
+        yield
     except Image.DecompressionBombError as error:
         raise MediaError(f"Pillow refuses it by PIL.Image.MAX_IMAGE_PIXELS: {error}") from error
     except (*_DAMAGE, AssertionError) as error:
@@ -117,13 +142,14 @@ def open_image(file: IO[bytes]) -> ImageFile.ImageFile:
                 return decode(file, "")
             except SyntaxError as error:  # AVIF and HEIC claim the same start
                 refusal = error
-    raise refusal or NotAnImage(f"not an image: mmproj reads {', '.join(_PLUGINS)} and HEIC")
+    raise refusal or NotAnImage(f"not an image: mmproj reads {', '.join(_PLUGINS)}, HEIC and PDF")
 
 
 def _decoders() -> Iterator[tuple[Callable[..., ImageFile.ImageFile], Callable[[bytes], bool | str] | None]]:
     for name, plugin in _PLUGINS.items():
         importlib.import_module(f"PIL.{plugin}ImagePlugin")
         yield Image.OPEN[name]
+    yield PdfImage, is_pdf
     import pi_heif  # used without being registered, which would change Pillow for the whole process
 
     yield pi_heif.HeifImageFile, pi_heif.is_supported
@@ -132,16 +158,23 @@ def _decoders() -> Iterator[tuple[Callable[..., ImageFile.ImageFile], Callable[[
 def _checked(image: Image.Image) -> Image.Image:
     check_size(image.height, image.width)
     # A caller who has moved to a later page has chosen it.
-    if image.format == "TIFF" and image.tell() == 0:
-        is_page = [
-            not page.getexif().get(ExifTags.Base.NewSubfileType, 0) & 1 for page in ImageSequence.Iterator(image)
-        ]
-        image.seek(0)
-        if sum(is_page) > 1:
-            raise ManyPages(f"it is a document of {sum(is_page)} pages; give each page as an image of its own")
-        if not is_page[0]:
-            raise MediaError("it starts with a thumbnail, as a camera's raw file does; export it as an ordinary image")
+    if image.tell() == 0 and (frames := page_frames(image)) != [0]:
+        if len(frames) > 1:
+            way_out = 'pass pages="all" or their numbers, or give the sources that mmproj.pages_of makes'
+            raise ManyPages(f"it is a document of {len(frames)} pages; {way_out}")
+        raise MediaError("it starts with a thumbnail, as a camera's raw file does; export it as an ordinary image")
     return image
+
+
+def page_frames(image: Image.Image) -> list[int]:
+    """Which of its frames are pages. A TIFF may hold thumbnails among them."""
+    if isinstance(image, PdfImage):
+        return list(range(image.n_frames))
+    if image.format != "TIFF":
+        return [0]
+    kinds = [page.getexif().get(ExifTags.Base.NewSubfileType, 0) for page in ImageSequence.Iterator(image)]
+    image.seek(0)
+    return [frame for frame, kind in enumerate(kinds) if not kind & 1]
 
 
 def _decode(image: Any) -> Pixels:
@@ -151,18 +184,24 @@ def _decode(image: Any) -> Pixels:
 
         image.fp.seek(0)
         return of_image(pi_heif.open_heif(image.fp).to_pillow())
-    if image.format in ("JPEG", "MPO"):
+    if image.format in ("JPEG", "MPO") and image.tile:
         image.load_read = _strict(image.fp.read)
         if image.mode == "RGB":  # copying a large photo out of Pillow would take longer than decoding it
             pixels, view = canvas(image.size)
             image.im = view.im
             image.load()
             return pixels
-    elif image.format in ("PNG", "GIF", "BMP", "PPM", "TIFF"):
-        image.load_read = _strict(getattr(image, "load_read", image.fp.read))
+    elif image.format in ("PNG", "GIF", "BMP", "PPM", "TIFF") and image.tile:
+        vars(image).pop("load_read", None)  # that of a document's last page
+        image.load_read = _strict(getattr(image, "load_read", None) or image.fp.read)
     elif image.format == "AVIF":
         unlimit_avif(image)
-    if image.format == "PNG" and "transparency" in image.info and (to_8_bits := _KEY_DEPTHS.get(image.tile[0].args)):
+    if (
+        image.format == "PNG"
+        and "transparency" in image.info
+        and image.tile
+        and (to_8_bits := _KEY_DEPTHS.get(image.tile[0].args))
+    ):
         image.info["transparency"] = to_8_bits(image.info["transparency"])
     return of_image(image)
 

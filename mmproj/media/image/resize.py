@@ -29,6 +29,14 @@ def check_view(view: View) -> None:
         check_size(step.height, step.width, "this model would resize it to")
 
 
+def source_size(views: Sequence[View]) -> tuple[int, int]:
+    """The size at which to draw a picture that has none of its own: that to which these views first resize it."""
+    firsts = [_steps(view)[-2:][0] for view in views]
+    if all(first.filter for first in firsts):
+        return max(first.height for first in firsts), max(first.width for first in firsts)
+    return _steps(views[0])[-1].size
+
+
 def render(pixels: Pixels, views: Sequence[View], on_device: Resizer | None = None) -> Callable[[], list[Tensor]]:
     """A function that gives each view as uint8 [pixels, 3]. A step that views share is done once.
 
@@ -52,7 +60,7 @@ def _rendered(pixels: Any, view: View, done: dict[View, Any], resize: Callable[.
     if view.source is not None and view not in done:
         source, (top, left) = _rendered(pixels, view.source, done, resize), view.corner
         if view.filter:
-            done[view] = resize(source, view.size, view.filter)
+            done[view] = source if source.shape[:2] == view.size else resize(source, view.size, view.filter)
         elif view.fill:
             done[view] = _padded(source, view) if isinstance(source, Tensor) else _padded(rgb(source), view).numpy()
         else:

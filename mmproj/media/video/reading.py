@@ -1,6 +1,6 @@
 """Video files as the frames that are really shown, with their true times."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import IO, Any, NamedTuple, Protocol
@@ -10,13 +10,16 @@ import numpy as np
 from mmproj.errors import MediaError
 from mmproj.media.image.pixels import Pixels, rgb
 from mmproj.media.image.reading import ImageSource, as_image, image_size, read_image
+from mmproj.media.parts import TimeRange
 from mmproj.media.source import File, blaming, is_file, name_of, opened
 from mmproj.media.video.animation import Animation, holds_animation
 from mmproj.spec.geometry import evenly
 
-VideoSource = File | tuple[Sequence[ImageSource] | Any, float]
+VideoSource = File | TimeRange | tuple[Sequence[ImageSource] | Any, float]
 
 MAX_SAMPLED_PIXELS = 2_000_000_000
+_INSTANT = 1e-6
+"""Times that differ by less are the same, in seconds."""
 
 
 class Video(NamedTuple):
@@ -66,9 +69,27 @@ class _Stills:
             yield pixels
 
 
+class _Part:
+    """The frames that are on show within a range, timed from its start."""
+
+    def __init__(self, whole: OpenVideo, part: TimeRange) -> None:
+        start, end = part.start + _INSTANT, min(part.end, whole.duration)
+        if start >= whole.duration:
+            raise part.too_late()
+        self._whole, self._first, self.size = whole, bisect_right(whole.times, start) - 1, whole.size
+        shown = whole.times[self._first : max(bisect_left(whole.times, end - _INSTANT), self._first + 1)]
+        self.times, self.duration = [max(time - part.start, 0.0) for time in shown], end - part.start
+
+    def read(self, indices: Sequence[int]) -> Iterator[Pixels]:
+        return self._whole.read([self._first + index for index in indices])
+
+
 @contextmanager
 def open_video(source: object) -> Iterator[OpenVideo]:
-    if isinstance(source, tuple) and len(source) == 2:
+    if isinstance(source, TimeRange):
+        with open_video(source.source) as whole:
+            yield _Part(whole, source)
+    elif isinstance(source, tuple) and len(source) == 2:
         yield _Stills(*source)
     elif is_file(source):
         with opened(source) as file, (_animation if holds_animation(file) else _through_ffmpeg)(file) as video:

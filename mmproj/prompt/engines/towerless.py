@@ -38,6 +38,8 @@ def drop_tower(model: ModelT) -> ModelT:
         )
     for name in towers - _dropped(model).keys():
         setattr(base, name, Dropped(children[name], input_device(base)))
+    for parameter in base.parameters(recurse=False):  # such as a learned separator: DDP would wait for its gradient
+        parameter.requires_grad_(False)
     vars(model)["save_pretrained"] = partial(_save_whole, model)
     return model
 
@@ -55,6 +57,8 @@ def restore_tower(lm: ModelT, model: str | os.PathLike[str], revision: str | Non
     """
     for name, tower in _towers_for(lm, model, revision).items():
         setattr(lm.base_model, name, tower.to(input_device(lm)))
+        for parameter in lm.base_model.parameters(recurse=False):  # type: ignore[union-attr]
+            parameter.requires_grad_(True)
     vars(lm).pop("save_pretrained", None)
     return lm
 

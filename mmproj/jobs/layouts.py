@@ -1,0 +1,167 @@
+"""The ways in which data sets lay out a conversation and its media, each brought to messages with placeholders."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from mmproj.errors import ConfigError, PromptError
+from mmproj.media.kinds import named_like_media
+from mmproj.prompt.collator import as_turns
+from mmproj.prompt.messages import BESIDE, modality_named
+from mmproj.prompt.parts import is_given
+from mmproj.spec.config import Modality
+
+Columns = Mapping[str, str | Sequence[str] | None]
+
+_TEXT_ROLES = ("messages", "prompt", "completion")
+_MEDIA_ROLES: dict[str, Modality] = {"images": "image", "audios": "audio", "videos": "video"}
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"}
+_TAG = re.compile(r"\n<(image|audio|video)>\s*\Z|<(image|audio|video)>\n?")
+"""LLaVA's data set a tag apart with a line break. A chat template adds its own."""
+
+
+class Example(NamedTuple):
+    """A row, whatever its layout."""
+
+    turns: dict[str, list[Any]]
+    """Its "messages", or its "prompt" and "completion", or nothing."""
+    media: dict[str, list[Any]]
+    """The "images", "audios" and "videos" that stand beside those."""
+    others: dict[str, Any]
+
+
+def checked_columns(columns: Columns) -> dict[str, list[str]]:
+    found = {}
+    for role, names in columns.items():
+        if (role := f"{role}s" if f"{role}s" in _MEDIA_ROLES else role) not in (roles := (*_TEXT_ROLES, *_MEDIA_ROLES)):
+            raise ConfigError(f"columns has {role!r}; it says which columns are the {', '.join(roles)}")
+        found[role] = [names] if isinstance(names, str) else list(names or ())
+        if role in _TEXT_ROLES and len(found[role]) > 1:
+            raise ConfigError(f"one column holds the {role}, not {names!r}")
+    return found
+
+
+def example_of(row: Mapping[str, Any], named: Mapping[str, list[str]], typed: Mapping[str, Modality]) -> Example:
+    """`named` are the columns that the caller chose, and `typed` those whose type says that they hold media."""
+    given = {name: value for name, value in row.items() if is_given(value)}
+    pictures = [name for name, value in given.items() if isinstance(_listed(value)[0], Image.Image)]
+    typed = {**dict.fromkeys(pictures, _MEDIA_ROLES["images"]), **typed}
+    columns = _text_columns(given, named) | {role: _media_columns(role, given, named, typed) for role in _MEDIA_ROLES}
+    used = {name for names in columns.values() for name in names}
+    others = {name: value for name, value in row.items() if name not in {*used, *typed, *_MEDIA_ROLES}}
+    media = {
+        role: [each for name in columns[role] if name in given for each in _listed(given[name], name == "video")]
+        for role in _MEDIA_ROLES
+    }
+    turns = {role: _turns(given.get(columns[role][0]), role) for role in _TEXT_ROLES if columns.get(role)}
+    if turns and isinstance(system := given.get("system"), str):
+        next(iter(turns.values())).insert(0, {"role": "system", "content": system})
+        del others["system"]
+    is_marked = _mark_places([message for each in turns.values() for message in each], media)
+    if not is_marked and any(media.values()) and "conversations" in used:
+        raise PromptError("it has media, and no <image>, <audio> or <video> says where they stand")
+    if not is_marked and not any(media.values()) and not typed and not named.keys() & _MEDIA_ROLES.keys():
+        _refuse_strays(others)
+    return Example(turns, media, others)
+
+
+def _listed(value: Any, list_is_frames: bool = False) -> list[Any]:
+    return value if isinstance(value, list) and not (list_is_frames and len(value) > 1) else [value]
+
+
+def _text_columns(given: Mapping[str, Any], named: Mapping[str, list[str]]) -> dict[str, list[str]]:
+    if named.keys() & {"prompt", "completion"}:
+        return {role: named.get(role, [role]) for role in ("prompt", "completion")}
+    if "messages" in named:
+        return {"messages": named["messages"]}
+    if len(found := [name for name in _CONVERSATIONS if name in given]) > 1:
+        raise _ambiguous("messages", found)
+    if not found and "prompt" in given and "completion" in given:
+        return {"prompt": ["prompt"], "completion": ["completion"]}
+    return {"messages": found}
+
+
+def _media_columns(
+    role: str, given: Mapping[str, Any], named: Mapping[str, list[str]], typed: Mapping[str, Modality]
+) -> list[str]:
+    """A column's type goes before its name, and a plain name before one like image_path."""
+    if role in named:
+        return named[role]
+    modality, taken = _MEDIA_ROLES[role], {name for names in named.values() for name in names}
+    free = [name for name in given if name not in taken]
+    for found in (
+        [name for name in free if typed.get(name) == modality],
+        [name for name in free if BESIDE.get(name) == modality and name not in typed],
+        [name for name in free if modality_named(name) == modality and modality not in typed.values()],
+    ):
+        if len(found) > 1:
+            raise _ambiguous(role, found)
+        if found:
+            return found
+    return []
+
+
+def _ambiguous(role: str, names: list[str]) -> ConfigError:
+    return ConfigError(
+        f"the columns {' and '.join(map(repr, names))} could each hold the {role}; "
+        f"say which with columns={{{role!r}: {names[0]!r}}}, or --column {role}={names[0]}"
+    )
+
+
+def _refuse_strays(others: Mapping[str, Any]) -> None:
+    for name, value in others.items():
+        first = _listed(value)[0] if is_given(value) else None
+        if isinstance(first, bytes) or (
+            isinstance(first, str) and re.fullmatch(r"\S+", first) and named_like_media(first)
+        ):
+            raise PromptError(
+                f"its {name!r} seems to hold media that would be left out; "
+                f"say which column has them with columns={{'images': {name!r}}}, or that none has with None"
+            )
+
+
+def _turns(value: Any, role: str) -> list[Any]:
+    """In transformers' form, from ShareGPT's too."""
+    turns = as_turns(value, role)
+    for at, turn in enumerate(turns):
+        turn = {key: each for key, each in turn.items() if each is not None}
+        if "from" in turn:
+            speaker = str(turn.pop("from")).lower()
+            turn |= {"role": _SPEAKERS.get(speaker, speaker), "content": turn.pop("value", None)}
+        turns[at] = turn
+    return turns
+
+
+def _mark_places(messages: list[Any], media: Mapping[str, list[Any]]) -> bool:
+    """Turn tags such as <image> into parts, unless there are parts already. Returns whether there are any places."""
+    parts = [part for each in messages if isinstance(each.get("content"), list) for part in each["content"]]
+    if any(map(_is_place, parts)) or any(is_given(each.get(key)) for each in messages for key in BESIDE):
+        return True
+    asking = [each for each in messages if each.get("role") != "assistant"]
+    tags = Counter(a or b for each in asking for text in _texts(each) for a, b in _TAG.findall(text))
+    has = Counter({modality: len(media[role]) for role, modality in _MEDIA_ROLES.items()})
+    meant = {"image": "video"} if tags.keys() == {"image"} and +has == {"video": tags["image"]} else {}  # LLaVA-Video's
+    if tags and not meant and tags != has:
+        modality = next(each for each in has if tags[each] != has[each])
+        raise PromptError(f"it has {tags[modality]} <{modality}> in its text, for {has[modality]} {modality}s")
+    for message in asking:
+        if any(map(_TAG.search, _texts(message))):
+            pieces = (piece for text in _texts(message) for piece in enumerate(_TAG.split(text)) if piece[1])
+            message["content"] = [{"type": meant.get(piece, piece)} if at % 3 else piece for at, piece in pieces]
+    return bool(tags)
+
+
+def _is_place(part: Any) -> bool:
+    is_text = (
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) and "text" in str(part.get("type", "text"))
+    )
+    return not is_text and not isinstance(part, str)
+
+
+def _texts(message: Mapping[str, Any]) -> list[str]:
+    parts = content if isinstance(content := message.get("content"), list) else [content]
+    return [text for part in parts if isinstance(text := part.get("text") if isinstance(part, Mapping) else part, str)]

@@ -1,0 +1,217 @@
+"""From a data set to rows for a trainer, whose media are keys of a store."""
+
+import hashlib
+import json
+import os
+import pickle
+import tempfile
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from filelock import FileLock
+
+from mmproj.encoding.frontend import FrontEnd, Model, load_prompter
+from mmproj.errors import ConfigError, MediaError, PromptError
+from mmproj.jobs.bulk import Summary, embed, loaded_for
+from mmproj.jobs.data_sets import DataSet, KeyedRow
+from mmproj.jobs.layouts import Columns
+from mmproj.jobs.tables import library
+from mmproj.plumbing.files import partial_name
+from mmproj.prompt import Collator, Prompter
+from mmproj.store import Store, open_store
+from mmproj.store.ledger import check_is_store_or_empty, writes_to
+
+_KEYS = ("images", "audios", "videos")
+_TURNS = ("messages", "prompt", "completion")
+_ADDED = ("row_number", "length")
+_JOB_OPTIONS = ("storage", "batch_tokens", "ray_workers", "progress")
+_SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
+_SHOWN = 5
+
+
+class Precomputed(NamedTuple):
+    file: Path
+    """Of the rows, in Arrow."""
+    summary: Summary
+
+
+def precompute(
+    model: Model | FrontEnd,
+    data: Any,
+    out: str | os.PathLike[str],
+    *,
+    root: str | os.PathLike[str] | None = None,
+    columns: Columns | None = None,
+    fetch: bool = False,
+    on_failure: Callable[[int, str], object] | None = None,
+    **options: Any,
+) -> Any:
+    """Encode a data set's media into a store, and give its rows with keys in their places. A rerun encodes nothing.
+
+    Processes that call it at once, as under torchrun, take turns.
+
+    Args:
+        model: A Hub id, a folder or a loaded front end.
+        data: A `datasets.Dataset`, streaming or not; a list of rows; or Parquet, JSON or JSON Lines files.
+        out: The store's folder.
+        root: Where relative paths count from. By default the data file's folder, or else the working one.
+        columns: Which columns hold the "messages", "prompt", "completion", "images", "audios" or "videos", where their
+            types and names do not tell. Media may have a list of columns, or None.
+        fetch: Download http addresses.
+        on_failure: Is given the number, from 0, and the cause of each row that is left out. Else there is a warning.
+        options: Those of `embed` and of `load`.
+
+    Returns:
+        A `datasets.Dataset` in TRL's layout: "messages", or "prompt" and "completion"; the keys, as "images", "audios"
+        and "videos"; "length" in tokens; "row_number"; and the other columns that hold no media.
+
+    Raises:
+        ConfigError: If it is not clear which column holds what.
+        MediaError: If a data file cannot be read, or no row is left.
+        StoreError: As for `embed`.
+
+    Example:
+        rows = mmproj.precompute(name, "train.jsonl", "store")
+        collate = mmproj.load_prompter(name).collator(store="store", model=lm)
+    """
+    failures, count = list[str](), 0
+
+    def note(number: int, cause: str) -> None:
+        nonlocal count
+        count += 1
+        failures.extend([f"row {number}: {cause}"] * (count <= _SHOWN))
+        if on_failure is not None:
+            on_failure(number, cause)
+
+    done = precomputed(model, data, Path(out).expanduser().absolute(), note, root, columns, fetch, **options)
+    rows = library().Dataset.from_file(str(done.file))
+    shown = "\n".join([*failures, *["... pass on_failure= to be given all of them"] * (count > _SHOWN)])
+    if not len(rows):
+        raise MediaError(f"no row is left of {count:,}:\n{shown}" if count else "the data set has no rows")
+    if count and on_failure is None:
+        warnings.warn(f"{count:,} of {count + len(rows):,} rows are left out:\n{shown}", stacklevel=2)
+    return rows
+
+
+def precomputed(
+    model: Model | FrontEnd,
+    data: Any,
+    folder: Path,
+    on_failure: Callable[[int, str], object],
+    root: str | os.PathLike[str] | None,
+    columns: Columns | None,
+    fetch: bool,
+    **options: Any,
+) -> Precomputed:
+    """The rows wait in a file until their media are encoded, so that a stream is read once and memory stays flat."""
+    for name in options.keys() & {"shard", "only"}:
+        raise ConfigError(f"rows need all their media, so {name} is for embed; give precompute the store that results")
+    spool = _Spool()
+    data_set = DataSet(data, root, columns, fetch, spool.add)
+    with writes_to(folder):
+        check_is_store_or_empty(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".precompute.lock"), tempfile.TemporaryFile(dir=folder, prefix=".") as spool.file:
+        spool.stated = [table.features or {} for table in data_set.tables]
+        if options.get("ray_workers") is None:
+            job = {name: options.pop(name) for name in _JOB_OPTIONS if name in options}
+            model, options = loaded_for(folder, model, options), job
+        summary = embed(model, data_set, folder, **options)
+        prompter = model if isinstance(model, FrontEnd) else load_prompter(model, options.get("revision"))
+        rows = _measured(spool.rows(), open_store(folder), prompter, spool.has_turns, on_failure)
+        with writes_to(folder):
+            return Precomputed(_written(rows, spool.features(), folder / "rows"), summary)
+
+
+class _Spool:
+    """Rows on disk, and the types that their columns turn out to have."""
+
+    file: IO[bytes]
+    stated: list[Mapping[str, Any]]
+
+    def __init__(self) -> None:
+        self._types, self._count = dict[str, Any](), 0
+
+    def add(self, row: KeyedRow) -> None:
+        datasets, stated = library(), self.stated[row.table]
+        values = {f"original_{name}" if name in _ADDED else name: value for name, value in row.values.items()}
+        for (name, value), original in zip(values.items(), row.values, strict=True):
+            if name in _KEYS:
+                kind = datasets.List(datasets.Value("string"))
+            elif name in _TURNS and isinstance(value, list):
+                kind = datasets.List(datasets.Json())
+            elif original in stated or value is None:
+                kind = stated.get(original)
+            else:
+                is_plain = type(value) in _SCALARS and not (type(value) is int and value.bit_length() > 63)
+                kind = datasets.Value(_SCALARS[type(value)]) if is_plain else datasets.Json()
+            before = self._types.get(name)
+            self._types[name] = kind or before if None in (kind, before) or kind == before else datasets.Json()
+        pickle.dump(row._replace(values=values), self.file)
+        self._count += 1
+
+    @property
+    def has_turns(self) -> bool:
+        return any(self._types.get(name) == library().List(library().Json()) for name in _TURNS)
+
+    def features(self) -> Any:
+        """TRL knows a multimodal data set by its "images", so that column is always there."""
+        datasets = library()
+        types = {name: kind or datasets.Value("null") for name, kind in self._types.items()}
+        added = {"images": datasets.List(datasets.Value("string"))} | dict.fromkeys(_ADDED, datasets.Value("int64"))
+        return datasets.Features(types | added)
+
+    def rows(self) -> Iterator[KeyedRow]:
+        self.file.seek(0)
+        return (pickle.load(self.file) for _ in range(self._count))
+
+
+def _measured(
+    rows: Iterator[KeyedRow],
+    store: Store,
+    prompter: Prompter,
+    has_turns: bool,
+    on_failure: Callable[[int, str], object],
+) -> Iterator[dict[str, Any]]:
+    """The rows that can train, each with its length. It is found as the collator will find it, from layouts alone."""
+    failures, collator = store.failures, Collator(prompter, look_up=store.outline)
+    for number, _, values, failure in rows:
+        keys = [key for name in _KEYS for key in values.get(name, ())]
+        try:
+            if failure := failure or next((f"{key}: {failures[key]}" for key in keys if key in failures), None):
+                raise MediaError(failure)
+            if has_turns and prompter.makes_prompts:
+                length = len(collator.prompt_of(values))
+            elif not (length := sum(len(store.outline(key)) for key in keys)):
+                raise MediaError("it has no media")
+        except (MediaError, PromptError) as error:
+            on_failure(number, str(error))
+        else:
+            yield {"images": [], **values, "row_number": number, "length": length}
+
+
+def _written(rows: Iterator[dict[str, Any]], features: Any, folder: Path) -> Path:
+    """The file is named by its content, so that a rerun leaves no second one, and several data sets share a store."""
+    from datasets.arrow_writer import ArrowWriter
+
+    as_json = [name for name, kind in features.items() if isinstance(kind, library().Json)]
+    folder.mkdir(exist_ok=True)
+    draft = partial_name(folder / "rows")
+    try:
+        with ArrowWriter(features=features, path=str(draft), writer_batch_size=256) as writer:
+            for row in rows:
+                row |= {name: json.dumps(row[name], default=_plain) for name in as_json if row.get(name) is not None}
+                writer.write(features.encode_example({name: row.get(name) for name in features}))
+            writer.finalize()
+        with draft.open("r+b") as file:
+            name = hashlib.file_digest(file, "sha256").hexdigest()[:16]
+            os.fsync(file.fileno())
+        return draft.replace(folder / f"{name}.arrow")
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,0 +1,142 @@
+"""The rows of a data set, streamed, with their media not yet decoded."""
+
+import gzip
+import io
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from mmproj.errors import ConfigError, MediaError
+from mmproj.plumbing.files import parse_json
+from mmproj.spec.config import Modality
+
+Row = Mapping[str, Any] | MediaError
+"""An error stands in the place of a row that cannot be parsed."""
+
+_DATA_FILE = re.compile(r"\.(parquet|(json|jsonl|ndjson)(\.gz)?)$", re.IGNORECASE)
+_TYPES: dict[str, Modality] = {"Image": "image", "Pdf": "image", "Audio": "audio", "Video": "video"}
+_BATCH_ROWS = 16
+
+
+class Table(NamedTuple):
+    name: str
+    rows: Iterable[Row]
+    folder: Path | None = None
+    """Of its file, if it has one."""
+    features: Mapping[str, Any] | None = None
+    """Its columns' types, if it states them."""
+
+    @property
+    def media_columns(self) -> dict[str, Modality]:
+        """The columns whose type is a medium, or a list of one."""
+        features = (self.features or {}).items()
+        types = {name: type(getattr(feature, "feature", feature)).__name__ for name, feature in features}
+        return {name: _TYPES[kind] for name, kind in types.items() if kind in _TYPES}
+
+
+def library() -> Any:
+    """The `datasets` module."""
+    try:
+        import datasets
+    except ImportError as error:
+        raise ConfigError("data sets need the datasets library; install mmproj with its extra, [datasets]") from error
+    return datasets
+
+
+def is_data_set(data: Any) -> bool:
+    """Whether these inputs are rows, and not media. It imports nothing."""
+    if datasets := sys.modules.get("datasets"):
+        kinds = datasets.Dataset, datasets.IterableDataset, datasets.DatasetDict, datasets.IterableDatasetDict
+        if isinstance(data, kinds):
+            return True
+    files = data if isinstance(data, list | tuple) else [data]
+    return bool(files) and all(isinstance(each, str | os.PathLike) and _DATA_FILE.search(str(each)) for each in files)
+
+
+def tables_of(data: Any) -> list[Table]:
+    datasets = library()
+    if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
+        splits = ", ".join(map(str, data))
+        raise ConfigError(f'the data set has the splits {splits}; give one at a time, as in data["train"]')
+    if isinstance(data, datasets.Dataset | datasets.IterableDataset):
+        if data.features is None or getattr(data, "format", {}).get("type") == "custom":
+            return [Table("data set", data)]
+        batches = data.with_format("arrow").iter(_BATCH_ROWS)
+        return [Table("data set", _undecoded(batches, data.features), None, data.features)]
+    if is_data_set(data):
+        return [
+            _of_file(Path(each).expanduser().absolute())
+            for each in (data if isinstance(data, list | tuple) else [data])
+        ]
+    if isinstance(data, list) and all(isinstance(row, Mapping) for row in data):
+        return [Table("data set", data)]
+    raise ConfigError(
+        "give a datasets.Dataset, a list of rows, or the paths of .parquet, .json or .jsonl files, "
+        f"not {str(data)[:100]!r}; for a name on the Hub, call datasets.load_dataset first"
+    )
+
+
+def _of_file(path: Path) -> Table:
+    import pyarrow.parquet
+
+    if not path.is_file():
+        raise MediaError(f"{path}: missing: there is no such file")
+    if path.suffix.lower() != ".parquet":
+        return Table(str(path), _naming(path, _json_rows(path)), path.parent)
+
+    def batches() -> Iterator[Any]:
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
+            yield from file.iter_batches(_BATCH_ROWS)
+
+    (schema,) = _naming(path, map(pyarrow.parquet.read_schema, [path]))
+    features = library().Features.from_arrow_schema(schema)
+    return Table(str(path), _naming(path, _undecoded(batches(), features)), path.parent, features)
+
+
+def _naming(path: Path, values: Iterable[Any]) -> Iterator[Any]:
+    import ijson
+
+    try:
+        yield from values
+    except (OSError, EOFError, ValueError, ijson.JSONError) as error:
+        raise MediaError(f"{path} cannot be read to its end: {str(error).splitlines()[0]}") from error
+
+
+def _undecoded(batches: Iterable[Any], features: Any) -> Iterator[Row]:
+    """Media stay as their bytes or paths, so that our own decoders read them, on threads."""
+
+    def plain(spec: dict[str, Any]) -> dict[str, Any]:
+        return spec | {"decode": False} if isinstance(kind := spec.get("_type"), str) and kind in _TYPES else spec
+
+    features = type(features).from_dict(json.loads(json.dumps(features.to_dict()), object_hook=plain))
+    return (features.decode_example(row) for batch in batches for row in batch.to_pylist())
+
+
+def _json_rows(path: Path) -> Iterator[Row]:
+    """A row at a time. The `datasets` library would hold an array whole, and refuse a column that starts late."""
+    import ijson
+
+    with path.open("rb") as raw, gzip.open(raw) if path.suffix.lower() == ".gz" else raw as file:
+        encoding = json.detect_encoding(file.read(4))
+        file.seek(0)
+        text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
+        is_array = text.read(4096).lstrip().startswith("[")
+        text.seek(0)
+        if is_array:
+            in_utf_8 = SimpleNamespace(read=lambda size: text.read(size).encode())
+            yield from map(_as_row, ijson.items(in_utf_8, "item", use_float=True))
+            return
+        for number, line in enumerate(text, 1):
+            try:
+                yield from [_as_row(parse_json(line.encode()))] if line.strip() else []
+            except ValueError as error:
+                yield MediaError(f"line {number} is not JSON in UTF-8: {getattr(error, 'msg', error)}")
+
+
+def _as_row(value: Any) -> Row:
+    return value if isinstance(value, dict) else MediaError(f"it is not a JSON object, but {str(value)[:50]!r}")

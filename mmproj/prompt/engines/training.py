@@ -1,0 +1,62 @@
+"""A model's keywords for a trainer. They are made in DataLoader workers, which have no model and no GPU."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from mmproj.errors import PromptError
+from mmproj.prompt.engines import hooks
+from mmproj.prompt.engines.transformers import Side, check_fits, media_keywords, token_keywords, unwrapped
+from mmproj.prompt.placement import Lm, Placement
+from mmproj.prompt.towers import TowerSample
+
+Keywords = Callable[[Sequence[Placement], Side], dict[str, Any]]
+
+
+class EncoderOutput(dict[str, Any]):
+    """Reads as transformers' output classes do. Those refuse `update`, so a DataLoader could not pin their memory."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+
+class _Guard:
+    """A hook for what a trainer may do to the model after its collator was made."""
+
+    def __init__(self, tower: TowerSample) -> None:
+        self._unchecked: TowerSample | None = tower
+
+    def __call__(self, base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
+        if not any(isinstance(each, EncoderOutput) for each in (named.get("mm_encoder_outputs") or {}).values()):
+            return
+        if getattr(base, "_is_replica", False):
+            raise PromptError(
+                "DataParallel would give each GPU the wrong media; start the script with torchrun, "
+                "or show it one GPU with CUDA_VISIBLE_DEVICES"
+            )
+        if self._unchecked is not None:
+            self._unchecked.check(base)
+            self._unchecked = None
+
+
+def training_keywords(wrapper: Any, lm: Lm) -> Keywords:
+    """Check a model and ready it, once. The function that results holds no reference to it."""
+    model = unwrapped(wrapper)
+    check_fits(model, lm, set())
+    lm.tower.check(model)
+    if not all(map(lm.handoff.channel, lm.tokens)):  # type: ignore[arg-type]
+        hooks.install(model.base_model, hooks.take_audio_rows)
+    model.base_model.register_forward_pre_hook(_Guard(lm.tower), with_kwargs=True, prepend=True)
+    return partial(_keywords, model.dtype)
+
+
+def _keywords(dtype: torch.dtype, prompts: Sequence[Placement], side: Side) -> dict[str, Any]:
+    inputs: dict[str, Any] = token_keywords(prompts, side, labels=True) | media_keywords(
+        prompts, torch.device("cpu"), dtype
+    )
+    outputs = {channel: EncoderOutput(each) for channel, each in inputs.get("mm_encoder_outputs", {}).items()}
+    return inputs | {"mm_encoder_outputs": outputs} if outputs else inputs

@@ -1,0 +1,278 @@
+"""Data sets as people lay them out and save them."""
+
+import gzip
+import io
+import json
+import pickle
+import warnings
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+import mmproj
+from mmproj import ConfigError, MediaError, PromptError
+from tests.datasets import SMALL, picture, write_pictures
+from tests.samples import encoded_video, error, numbered_frames, pdf, saved, voice
+from tests.test_audio import written
+
+IMAGE = {"type": "image"}
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def chat(question, answer="A cat."):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def sharegpt(question, answer="A cat."):
+    return [{"from": "human", "value": question}, {"from": "gpt", "value": answer}]
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+def same(a, b):
+    pairs = zip(a.items, b.items, strict=True)
+    return a.input_ids.equal(b.input_ids) and all(
+        error(x.embedding.tensor, y.embedding.tensor) < 1e-4 for x, y in pairs
+    )
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_pictures(tmp_path / "data/photos", 4)
+    return tmp_path / "data"
+
+
+@pytest.fixture
+def precompute(front, folder, out):
+    """From rows, which are saved as JSON Lines, to their prompts and the failures."""
+
+    def precompute(data, name=SMALL, **options):
+        if isinstance(data, list) and isinstance(data[0], dict):
+            (folder / "train.jsonl").write_text(lines(data), "utf-8")
+            data = folder / "train.jsonl"
+        failures = {}
+        rows = mmproj.precompute(front(name), data, out, on_failure=failures.__setitem__, **options)
+        prompts = front(name).collator(store=out)(list(rows)).prompts
+        assert list(rows["length"]) == list(map(len, prompts))
+        return rows, prompts, failures
+
+    return precompute
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": chat([IMAGE, text("Café?")], [text("A cat.")]), "images": ["photos/1.png"]},
+        {"messages": chat("Café?"), "image": "photos/1.png"},
+        {"prompt": chat([IMAGE, text("Café?")])[:1], "completion": chat("")[1:], "image": "./photos/1.png"},
+        {"prompt": "<image>Café?", "completion": "A cat.", "image_path": "photos\\1.png"},
+        {"id": 7, "conversations": sharegpt("<image>\nCafé?"), "image": "photos/1.png"},
+        {"conversations": sharegpt("<image>Café?"), "images": ["photos/1.png"], "videos": []},
+        {"messages": chat("<image>Café?"), "images": [{"bytes": None, "path": "photos/1.png"}], "image_url": "x"},
+        {"messages": chat([{"type": "image", "image": "photos/1.png"}, text("Café?")])},
+        {"messages": chat([{"type": "image_url", "image_url": {"url": "photos/1.png"}}, text("Café?")])},
+    ],
+)
+def test_every_layout_gives_the_same_prompt(front, precompute, folder, out, row):
+    rows, (prompt,), failures = precompute([row])
+    assert same(prompt, front(SMALL).prepare(chat([Image.fromarray(picture(1)), "Café?"]), add_generation_prompt=False))
+    assert rows[0]["images"] == list(mmproj.open_store(out)) == [str(folder / "photos/1.png")] and not failures
+    assert rows[0].get("id") == row.get("id")
+
+
+ROWS = [
+    {"id": "123", "conversations": sharegpt("No picture.", "2020-01-01")},
+    {"id": 5, "conversations": sharegpt("Café\u2028?\n<image>"), "image": "photos/1.png", "length": 0.5},
+    {"conversations": sharegpt("<image> or <image>", "<video> is a tag."), "image": ["photos/2.png", "photos/1.png"]},
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", b"\xef\xbb\xbf" + lines(ROWS).replace("\n", "\r\n").encode()),
+        ("a.JSONL", ("\n" + lines(ROWS).replace("\n", "\n \n\n")).encode()),
+        ("a.json", lines(ROWS).strip().encode("utf-16")),
+        ("a[1].json", b"\xef\xbb\xbf\r\n " + json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode()),
+        ("a.json", json.dumps(ROWS, ensure_ascii=False).encode("utf-16")),
+        ("a.jsonl.gz", gzip.compress(lines(ROWS).encode())),
+    ],
+    ids=range(6),
+)
+def test_a_file_as_it_is_really_saved_gives_the_same_rows(precompute, folder, out, name, content):
+    clean, prompts, _ = precompute(ROWS)
+    assert (list(clean["id"]), list(clean["original_length"])) == (["123", 5, None], [None, 0.5, None])
+    assert [len(each.items) for each in prompts] == [0, 1, 2] and len(mmproj.open_store(out)) == 2
+    (folder / name).write_bytes(content)
+    rows, _, failures = precompute(folder / name)
+    assert list(rows) == list(clean) and not failures and len(list(out.glob("rows/*"))) == 1
+
+
+@pytest.mark.parametrize("form", ["dataset", "shuffled", "streaming", "unknown features", "transformed", "parquet"])
+def test_the_librarys_data_sets(front, precompute, tmp_path, out, form):
+    pictures = [Image.fromarray(picture(number % 2)) for number in range(40)]
+    plain = [
+        {"pics": [each], "messages": chat([IMAGE, text(f"{n}?")], [text("Yes.")]), "kind": n % 2}
+        for n, each in enumerate(pictures)
+    ]
+    data = datasets.Dataset.from_list(plain).cast_column("kind", datasets.ClassLabel(names=["even", "odd"]))
+    data.to_parquet(tmp_path / "a.parquet")
+    data = {
+        "dataset": data,
+        "shuffled": data.select(range(39, -1, -1)).select(range(39, -1, -1)).with_format("torch"),
+        "streaming": datasets.IterableDataset.from_parquet(str(tmp_path / "a.parquet")),
+        "unknown features": datasets.IterableDataset.from_generator(lambda: iter(plain)),
+        "transformed": data.with_transform(lambda batch: batch),
+        "parquet": tmp_path / "a.parquet",
+    }[form]
+    rows, prompts, failures = precompute(data)
+    assert len(mmproj.open_store(out)) == 2 and not failures and list(rows["kind"]) == [0, 1] * 20
+    assert form in ("unknown features", "transformed") or rows.features["kind"].names == ["even", "odd"]
+    for number in (0, 39):
+        messages = chat([pictures[number], f"{number}?"], "Yes.")
+        assert same(prompts[number], front(SMALL).prepare(messages, add_generation_prompt=False))
+    assert mmproj.embed(front(SMALL), data, out)[:3] == (0, 0, 2) and "pics" not in rows.column_names
+
+
+def test_bad_rows_are_reported_by_number_and_left_out(front, precompute, folder, out):
+    (folder / "cut.png").write_bytes(saved(picture(0), "PNG")[:200])
+    good = {"conversations": sharegpt("<image>What?"), "image": "photos/0.png"}
+    bad = {
+        "missing": good | {"image": "photos/gone.png"},
+        "truncated": good | {"image": "cut.png"},
+        "1 <image> in its text, for 0 images": good | {"image": None},
+        "1 <image> in its text, for 2 images": good | {"image": ["photos/0.png"] * 2},
+        "no <image>": good | {"conversations": sharegpt("What?")},
+        "must give its image": {"messages": chat([IMAGE, text("What?")])},
+        "do not match": {"messages": chat([IMAGE, IMAGE]), "images": ["photos/0.png"]},
+        "fetch=True": good | {"image": "https://example.invalid/a.png"},
+        "this model takes image": {"messages": chat("<audio>"), "audios": ["a.wav"]},
+        "its 'pic' seems to hold media": {"messages": chat("What?"), "pic": "photos/0.png"},
+        'no "messages"': {"image": "photos/0.png"},
+        "must be a list": {"messages": "What?"},
+    }
+    (folder / "a.jsonl").write_text(lines([good, *bad.values()]) + '\n{"cut": \n[1]\n' + lines([good]))
+    rows, _, failures = precompute(folder / "a.jsonl")
+    assert list(rows["row_number"]) == [0, 15] and list(failures) == list(range(1, 15))
+    for cause, found in zip([*bad, "line 15 is not JSON", "not a JSON object"], failures.values(), strict=True):
+        assert cause in found
+    with pytest.warns(UserWarning, match=r"14 of 16 rows are left out:\nrow 1: .*gone.png: missing"):
+        mmproj.precompute(front(SMALL), folder / "a.jsonl", out)
+    (folder / "a.jsonl").write_text(lines([good]))
+    with warnings.catch_warnings(action="error"):
+        mmproj.precompute(front(SMALL), folder / "a.jsonl", out)
+    assert not any("#row=" in key for key in mmproj.open_store(out).failures)
+
+
+def test_columns_and_a_root_can_be_named(front, precompute, folder, out):
+    row = {"q": "<image><image>Same?", "a": "No.", "left": "0.png", "right": "1.png", "system": "Be brief."}
+    columns = {"prompt": "q", "completion": "a", "images": ["left", "right"]}
+    _, (prompt,), _ = precompute([row], columns=columns, root=folder / "photos")
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *chat([folder / "photos/0.png", folder / "photos/1.png", "Same?"], "No."),
+    ]
+    assert prompt.labels.equal(front(SMALL).prepare(messages, add_generation_prompt=False, answers_only=True).labels)
+    with pytest.raises(MediaError, match="no row is left of 1:\nrow 0: .*missing"):
+        precompute([row], columns=columns)
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "message"),
+    [
+        (
+            [{"messages": chat("x"), "image": "0.png", "images": ["1.png"]}],
+            {},
+            "'image' and 'images' could each hold the images",
+        ),
+        ([{"messages": chat("x"), "conversations": sharegpt("x")}], {}, "could each hold the messages"),
+        ([{"photo": Image.new("L", (9, 9)), "mask": Image.new("L", (9, 9))}], {}, "'photo' and 'mask' could each"),
+        ([{"messages": chat("x")}], {"columns": {"images": "imgs"}}, "has no column 'imgs', only messages"),
+        ([{"messages": chat("x")}], {"columns": {"pictures": "x"}}, "columns has 'pictures'"),
+        ([{"messages": chat("x")}], {"root": "nowhere"}, "is no folder"),
+        ([{"messages": chat("x")}], {"shard": (0, 2)}, "shard is for embed"),
+        (datasets.DatasetDict({"train": datasets.Dataset.from_dict({})}), {}, "give one at a time"),
+        ("someone/data-set", {}, "call datasets.load_dataset first"),
+    ],
+)
+def test_what_is_unclear_is_refused(front, out, data, options, message):
+    with pytest.raises(ConfigError, match=message):
+        mmproj.precompute(front(SMALL), data, out, **options)
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.parquet", "a.jsonl.gz"])
+def test_a_damaged_file_is_named(front, folder, out, name):
+    (folder / name).write_text(json.dumps(ROWS)[:-30])
+    with pytest.raises(MediaError, match=f"{name} cannot be read to its end"):
+        mmproj.precompute(front(SMALL), folder / name, out)
+
+
+def test_audio_video_and_one_file_as_both(front, precompute, folder):
+    (folder / "a.wav").write_bytes(written(voice(9000), 16_000))
+    (folder / "a.mp4").write_bytes(encoded_video(numbered_frames(6)))
+    (folder / "a.gif").write_bytes(saved(picture(0), "GIF"))
+    rows = [
+        {"messages": chat("<video><image>and<audio>"), "images": ["a.gif"], "audios": ["a.wav"], "videos": ["a.gif"]},
+        {"conversations": sharegpt("<image>\nWhat?"), "video": "a.mp4"},
+    ]
+    _, prompts, _ = precompute(rows, name := "gemma4_unified-odd")
+    gif, wav, mp4 = (folder / f"a.{suffix}" for suffix in ("gif", "wav", "mp4"))
+    for prompt, parts in zip(
+        prompts, ([{"type": "video", "video": gif}, gif, "and", wav], [mp4, "What?"]), strict=True
+    ):
+        assert same(prompt, front(name).prepare(chat(parts), add_generation_prompt=False))
+
+
+def test_pages_and_several_pictures_are_cut_as_a_prompt_cuts_them(front, precompute, folder):
+    (folder / "a.pdf").write_bytes(pdf([(200, 0, 0), (0, 200, 0)]))
+    groups = [["photos/0.png"], ["photos/0.png", "photos/1.png"], ["a.pdf"]]
+    _, prompts, _ = precompute(
+        [{"messages": chat("What?"), "images": each} for each in groups], name := "llava_onevision-odd"
+    )
+    for prompt, files in zip(prompts, groups, strict=True):
+        assert same(
+            prompt, front(name).prepare(chat([*map(folder.joinpath, files), "What?"]), add_generation_prompt=False)
+        )
+    assert len(prompts[2].items) == 2
+
+
+def test_a_data_set_without_conversations(front, out):
+    clips = [{"bytes": written(voice(9000, seed), 16_000), "path": "a.wav"} for seed in range(2)]
+    data = datasets.Dataset.from_dict({"speech": clips, "text": ["one", "two"]}).cast_column("speech", datasets.Audio())
+    rows = mmproj.precompute(front("whisper"), data, out)
+    assert [(row["text"], row["length"]) for row in rows] == [("one", 1500), ("two", 1500)]
+    wanted = front("whisper").encode_audio(io.BytesIO(clips[1]["bytes"]))
+    assert np.allclose(mmproj.open_store(out)[rows[1]["audios"][0]], wanted, atol=1e-4)
+
+
+def test_only_the_completion_is_learnt(front):
+    row, ours = {"prompt": [*chat("One?", "Yes."), chat("Two?")[0]], "completion": "No."}, front(SMALL)
+    learnt = [
+        each.input_ids[each.labels != -100].tolist()
+        for each in (
+            *ours.collator()([row]).prompts,
+            ours.prepare(chat("Two?", "No."), add_generation_prompt=False, answers_only=True),
+        )
+    ]
+    assert learnt[0] == learnt[1]
+    assert (ours.collator(answers_only=False)([row]).prompts[0].labels != -100).all()
+
+
+def test_the_collator_names_what_is_missing(front, precompute, out):
+    (row,), _, _ = precompute([{"messages": chat("What?"), "image": "photos/0.png"}])
+    collate = pickle.loads(pickle.dumps(front(SMALL).collator(store=out)))
+    for lacking in ({}, {"messages": row["messages"]}):
+        with pytest.raises(PromptError, match="remove_unused_columns=False"):
+            collate([lacking])
+    with pytest.raises(PromptError, match="row 0: the store has no embedding for other"):
+        collate([row | {"images": ["other"]}])
+    with pytest.raises(PromptError, match="store="):
+        mmproj.load_prompter(Path(front(SMALL).checkpoint.files.name)).collator()([row])

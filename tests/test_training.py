@@ -1,0 +1,231 @@
+"""Trainers, fed from a store, against the stock pipeline fed from pixels."""
+
+import copy
+import json
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as tf
+from peft import LoraConfig, get_peft_model
+from torch.utils.data._utils.pin_memory import pin_memory
+
+import mmproj
+from tests.samples import error, voice
+from tests.stock import WITH_LM, conversations, text
+from tests.tiny import TINY
+from tests.trainers import sft, trained
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+def answered(name):
+    return [[*each, {"role": "assistant", "content": [text("Yes, the one.")]}] for each in conversations(name)]
+
+
+def stock_collator(stock, name):
+    kinds = [getattr(stock.model.config, f"{kind}_token_id", -1) for kind in TINY[name].modalities]
+
+    def collate(rows):
+        inputs = stock.inputs([row["messages"] for row in rows], "right", add_generation_prompt=False)
+        unlearnt = torch.isin(inputs["input_ids"], torch.tensor(kinds)) | (inputs["attention_mask"] == 0)
+        return inputs | {"labels": inputs["input_ids"].masked_fill(unlearnt, -100)}
+
+    return collate
+
+
+def assert_alike(ours, theirs):
+    assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-4) and len(ours["losses"]) == 2
+    for a, b in zip(ours["gradients"], theirs["gradients"], strict=True):
+        assert error(a, b) < 1e-4
+
+
+@pytest.mark.parametrize("name", [name for name in WITH_LM if f"{name}-odd" not in WITH_LM])
+def test_trainer_takes_the_stock_steps_for_every_family(tiny, front, stock, tmp_path, out, name):
+    """With workers and accumulation. Each row is a batch, since padded clips change some of the stock towers."""
+    data = [{"messages": each} for each in answered(name)] * 2
+    rows, model = mmproj.precompute(front(name), data, out), mmproj.drop_tower(copy.deepcopy(stock(name).model))
+    collate = mmproj.load_prompter(tiny(name)).collator(store=out, model=model)
+    theirs, own = (
+        copy.deepcopy(stock(name).model),
+        {key for key, each in model.named_parameters() if each.requires_grad},
+    )
+    for key, each in theirs.named_parameters():
+        each.requires_grad_(key in own)
+    assert_alike(
+        trained(model, collate, rows, tmp_path, dataloader_num_workers=2),
+        trained(theirs, stock_collator(stock(name), name), data, tmp_path),
+    )
+
+
+def test_sft_trainer_with_peft_in_two_processes(tiny, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    done = subprocess.run(
+        [*command, "-m", "tests.trainers", tiny("idefics3"), tmp_path],
+        capture_output=True,
+        text=True,
+        cwd=Path(__file__).parents[1],
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert_alike(*torch.load(tmp_path / "results.pt"))
+    assert len(mmproj.open_store(tmp_path / "store")) == 8
+
+
+@pytest.mark.hub
+def test_smolvlm_trains_as_the_stock_script_does(tmp_path):
+    ours, theirs = (sft(SMOLVLM, tmp_path, stored, count=4, do_image_splitting=False) for stored in (True, False))
+    assert_alike(ours, theirs)
+    base = mmproj.load(SMOLVLM, do_image_splitting=False).fingerprint
+    assert mmproj.load_prompter(tmp_path / "adapter-True").fingerprint == base
+
+
+@pytest.fixture
+def ready(tiny, front, stock, out):
+    """Rows, a whole model, and its collator."""
+    rows = mmproj.precompute(front("qwen3_vl"), [{"messages": each} for each in answered("qwen3_vl")] * 4, out)
+    model = copy.deepcopy(stock("qwen3_vl").model)
+    return rows, model, mmproj.load_prompter(tiny("qwen3_vl")).collator(store=out, model=model)
+
+
+def test_batches_are_grouped_by_length(ready, tmp_path):
+    rows, model, collate = ready
+    args = tf.TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        remove_unused_columns=False,
+        train_sampling_strategy="group_by_length",
+        use_cpu=True,
+    )
+    assert all(batch["attention_mask"].all() for batch in tf.Trainer(model, args, collate, rows).get_train_dataloader())
+
+
+def test_a_batch_can_be_pinned_and_a_collator_travels_without_its_model(ready, monkeypatch):
+    rows, model, collate = ready
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    pickled = pickle.dumps(collate)
+    assert b"Qwen3VLTextModel" not in pickled
+    batch = pin_memory(pickle.loads(pickle.dumps(pickle.loads(pickled)([rows[0], rows[1]]))))
+    assert model(**batch).loss == model(**collate([rows[0], rows[1]])).loss
+
+
+def test_what_a_trainer_would_get_wrong_is_refused(ready, tmp_path):
+    rows, model, collate = ready
+    for data in (rows, rows.add_column("label", [0] * 8)):
+        with pytest.raises((ValueError, mmproj.PromptError), match="remove_unused_columns=False"):
+            trained(model, collate, data, tmp_path, remove_unused_columns=True)
+    with pytest.raises(mmproj.PromptError, match="adapter on its tower"):
+        trained(get_peft_model(copy.deepcopy(model), LoraConfig(target_modules="all-linear")), collate, rows, tmp_path)
+    model.base_model._is_replica = True  # as DataParallel marks it
+    with pytest.raises(mmproj.PromptError, match="start the script with torchrun"):
+        model(**collate([rows[0]]))
+
+
+def with_adapter(model, folder, **config):
+    torch.manual_seed(0)
+    adapted = get_peft_model(copy.deepcopy(model), LoraConfig(**{"r": 4, "lora_alpha": 12} | config))
+    for parameter in filter(lambda each: each.requires_grad, adapted.parameters()):
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        *((name, {"target_modules": "all-linear"}) for name in WITH_LM if "-" not in name and "moe" not in name),
+        (
+            "llava-odd",
+            {"target_modules": ["q_proj", "fc1"], "use_dora": True, "modules_to_save": ["multi_modal_projector"]},
+        ),
+        (
+            "llava-odd",
+            {
+                "target_modules": ["q_proj", "v_proj"],
+                "use_rslora": True,
+                "bias": "all",
+                "rank_pattern": {"v_proj": 2},
+                "alpha_pattern": {"layers.1.self_attn.q_proj": 3},
+            },
+        ),
+        ("idefics3", {"target_modules": ["patch_embedding", "position_embedding", "embed_tokens"]}),
+        ("idefics3", {"target_modules": ["fc2"], "lora_bias": True}),
+    ],
+)
+def test_an_adapter_is_merged_into_its_bases_front_end(front, stock, tmp_path, name, config):
+    adapted, messages = with_adapter(stock(name).model, tmp_path, **config), conversations(name)[1]
+    ours = mmproj.load(tmp_path, device="cpu")
+    prompt = ours.prepare(messages)
+    assert ours.fingerprint == mmproj.load_prompter(tmp_path).fingerprint != front(name).fingerprint
+    with torch.no_grad():
+        wanted = adapted(**stock(name).inputs([messages])).logits
+        assert error(adapted(**prompt.for_transformers(adapted)).logits, wanted) < 1e-4
+        if name == "idefics3":
+            assert error(adapted(inputs_embeds=prompt.embedded().inputs_embeds[None]).logits, wanted) < 1e-4
+            mmproj.extract(tmp_path, tmp_path / "bundle")
+            assert mmproj.load(tmp_path / "bundle").fingerprint == ours.fingerprint
+
+
+def test_an_adapter_on_the_lm_alone_keeps_the_front_end_and_brings_its_template(front, stock, tmp_path):
+    with_adapter(
+        stock("llava-odd").model, tmp_path, target_modules=r".*language_model.*q_proj", init_lora_weights="pissa"
+    )
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    ours = pickle.loads(pickle.dumps(mmproj.load(tmp_path, device="cpu")))
+    assert (
+        ours.fingerprint == front("llava-odd").fingerprint
+        and len(ours.prepare([{"role": "user", "content": "x"}])) == 2
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"init_lora_weights": "pissa"}, "init_lora_weights is 'pissa'"),
+        ({"peft_type": "ADALORA"}, "peft_type is 'ADALORA'"),
+        ({"base_model_name_or_path": None}, "see base_model_name_or_path"),
+        ({"base_model_name_or_path": "other"}, "belongs to no tensor"),
+    ],
+)
+def test_an_adapter_that_cannot_be_merged_is_refused(tiny, stock, tmp_path, change, message):
+    with_adapter(stock("llava-odd").model, tmp_path, target_modules=["fc1"])
+    change = {key: str(tiny("qwen2_vl")) if value == "other" else value for key, value in change.items()}
+    (file := tmp_path / "adapter_config.json").write_text(json.dumps(json.loads(file.read_text()) | change))
+    with pytest.raises(mmproj.CheckpointError, match=message):
+        mmproj.load(tmp_path)
+
+
+def test_whispers_decoder_takes_clips_of_any_length(tiny, front, stock):
+    model = tf.WhisperForConditionalGeneration.from_pretrained(tiny("whisper")).eval()
+    clips, labels = [voice(1_000_000), voice(9000, 1)], torch.tensor([[5, 6, 7]] * 4)
+    windows = [clip[start : start + 480_000] for clip in clips for start in range(0, len(clip), 480_000)]
+    features = tf.WhisperFeatureExtractor()(windows, sampling_rate=16_000, return_tensors="pt").input_features
+    embeddings = front("whisper").encode_audio([(clip, 16_000) for clip in clips])
+    with torch.no_grad():
+        ours = model(**mmproj.load_prompter(tiny("whisper")).for_decoder(embeddings, model), labels=labels)
+        assert error(ours.logits, model(features, labels=labels).logits) < 1e-4
+    trimmed = mmproj.load(tiny("whisper"), trim_padding=True).encode_audio((clips[1], 16_000))
+    with pytest.raises(mmproj.PromptError, match="without trim_padding"):
+        front("whisper").for_decoder(trimmed, model)
+    with pytest.raises(mmproj.PromptError, match="use prepare"):
+        front("whisper").for_decoder(embeddings, stock("qwen2_audio").model)
+
+
+@pytest.mark.hub
+def test_whisper_transcribes_as_the_stock_pipeline_does():
+    name, clip = "openai/whisper-tiny", voice(700_000)
+    ours, model = mmproj.load(name, dtype="float32"), tf.WhisperForConditionalGeneration.from_pretrained(name)
+    windows = [clip[:480_000], clip[480_000:]]
+    features = tf.AutoFeatureExtractor.from_pretrained(name)(windows, sampling_rate=16_000, return_tensors="pt")
+    tokens = model.generate(**ours.for_decoder(ours.encode_audio((clip, 16_000)), model), max_new_tokens=12)
+    assert tokens.tolist() == model.generate(**features, max_new_tokens=12).tolist()
