@@ -164,7 +164,7 @@ def test_bad_rows_are_reported_by_number_and_left_out(front, precompute, folder,
     assert list(rows["row_number"]) == [0, 15] and list(failures) == list(range(1, 15))
     for cause, found in zip([*bad, "line 15 is not JSON", "not a JSON object"], failures.values(), strict=True):
         assert cause in found
-    with pytest.warns(UserWarning, match=r"14 of 16 rows are left out:\nrow 1: .*gone.png: missing"):
+    with pytest.warns(UserWarning, match=r"14 of 16 rows are left out:\nrow 1: .*gone\.png: missing"):
         mmproj.precompute(front(SMALL), folder / "a.jsonl", out)
     (folder / "a.jsonl").write_text(lines([good]))
     with warnings.catch_warnings(action="error"):

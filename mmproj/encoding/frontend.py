@@ -316,11 +316,9 @@ def load_config(model: Model, revision: str | None = None, **options: Any) -> Co
 def _sample(modules: Sequence[Module], weights: Mapping[str, torch.Tensor], checkpoint: Checkpoint) -> TowerSample:
     """What an adapter changes is left out: a model may hold it merged, rounded in its own way, or still apart."""
     spellings = {name: hir.names_for(name) for hir in modules for name in hir.weights}
-    plain = {
-        name: tensor
-        for name, tensor in weights.items()
-        if not any(each in checkpoint.adapted for each in spellings[name])
-    }
+    layers = {name: name.rpartition(".")[0] for name in weights}
+    adapted = {layers[name] for name in weights if any(each in checkpoint.adapted for each in spellings[name])}
+    plain = {name: tensor for name, tensor in weights.items() if layers[name] not in adapted}
     return TowerSample(plain, spellings)
 
 
