@@ -1,8 +1,10 @@
-"""What lower precision does to embeddings, and to a model's greedy output, on real weights."""
+"""What lower precision does to embeddings, and to the LM's next-token distribution, on real weights."""
 
 import io
+import re
 import tempfile
 import textwrap
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +16,13 @@ from PIL import Image, ImageDraw
 
 import mmproj
 from benchmarks.timing import header, row
+from mmproj.tools.reference import relative_error
 from tests.samples import saved
 
-SMOLVLM, WHISPER = "HuggingFaceTB/SmolVLM-256M-Instruct", "openai/whisper-small"
+SMOLVLM, DOCLING = "HuggingFaceTB/SmolVLM-256M-Instruct", "ibm-granite/granite-docling-258M"
+QUESTIONS = {SMOLVLM: "Describe this image.", DOCLING: "Convert this page to docling."}
+WHISPERS = [f"openai/whisper-{size}" for size in ("tiny", "base", "small")]
+TOKENS = 48
 PHOTOS = ["astronaut", "coffee", "chelsea", "rocket", "hubble_deep_field", "immunohistochemistry", "camera", "coins"]
 SCANS = ["page", "text", "horse", "logo"]
 WINDOW = 480_000
@@ -57,46 +63,80 @@ def _variants(model, modality, items, decoded_otherwise=None, **options):
     return found
 
 
-def _report(label, variants, answer):
-    (_, exact), *others = variants.items()
-    wanted, answers = torch.cat([each.tensor for each in exact]), list(map(answer, exact))
+def _divergence(wanted, logits):
+    """For each token, the KL divergence of a next-token distribution from the wanted one."""
+    wanted, logits = (each.double().log_softmax(-1) for each in (wanted, logits))
+    return F.kl_div(logits, wanted, reduction="none", log_target=True).sum(-1)
+
+
+def _report(label, variants, load_lm, answer, logits_along):
+    """`answer(lm, embedding)` is a greedy output. `logits_along(lm, embedding, tokens)` is fed one, token by token."""
+    lm, ((_, exact), *others) = load_lm(dtype=torch.float32), variants.items()
+    answers, wanted_rows = [answer(lm, each) for each in exact], torch.cat([each.tensor for each in exact])
+
+    def logits(lm, embeddings):
+        return torch.cat([logits_along(lm, *pair) for pair in zip(embeddings, answers, strict=True)])
+
+    def moved(found):
+        changed = (found.argmax(-1) != wanted.argmax(-1)).sum()
+        return f"{_divergence(wanted, found).mean():.1e}", f"{changed} of {len(wanted)}"
+
+    wanted = logits(lm, exact)
     for name, embeddings in others:
         rows = torch.cat([each.tensor for each in embeddings]).float()
-        cosines, changed = F.cosine_similarity(rows, wanted), sum(map(list.__ne__, map(answer, embeddings), answers))
-        error = (rows - wanted).norm() / wanted.norm()
-        row(
-            label, name, f"{error:.1e}", f"{cosines.mean():.5f}", f"{cosines.min():.4f}", f"{changed} of {len(answers)}"
-        )
+        error, cosines = relative_error(rows, wanted_rows), F.cosine_similarity(rows, wanted_rows)
+        row(label, name, f"{error:.1e}", f"{cosines.mean():.5f}", *moved(logits(lm, embeddings)))
+    row(label, "**the LM in bfloat16**", "", "", *moved(logits(load_lm(dtype=torch.bfloat16), exact)))
 
 
-def _pictures():
-    lm = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    prompter, five_tiles = mmproj.load_prompter(SMOLVLM), {"size": {"longest_edge": 1024}}
+def _pictures(model, kinds):
+    load_lm = partial(transformers.AutoModelForImageTextToText.from_pretrained, model)
+    prompter, five_tiles = mmproj.load_prompter(model), {"size": {"longest_edge": 1024}}
 
-    def describe(embedding):
-        prompt = prompter.prepare([{"role": "user", "content": [embedding, "Describe this image briefly."]}])
-        return lm.generate(**prompt.for_transformers(lm), max_new_tokens=20, do_sample=False)[0].tolist()
+    def asked(lm, embedding):
+        prompt = prompter.prepare([{"role": "user", "content": [embedding, QUESTIONS[model]]}])
+        return prompt.for_transformers(lm)
+
+    def answer(lm, embedding):
+        how = {"max_new_tokens": TOKENS, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+        return torch.cat(lm.generate(**asked(lm, embedding), **how).logits).argmax(-1)
+
+    def logits_along(lm, embedding, tokens):
+        inputs = asked(lm, embedding)
+        ids = torch.cat([inputs["input_ids"], tokens[None, :-1]], 1)
+        return lm(**inputs | {"input_ids": ids, "attention_mask": None}, logits_to_keep=len(tokens)).logits[0]
 
     photos = [saved(mmproj.load_image(getattr(skimage.data, name)()), "JPEG", quality=90) for name in PHOTOS]
-    _report("SmolVLM, photos", _variants(SMOLVLM, "image", photos, _with_repeated_chroma, **five_tiles), describe)
     documents = [getattr(skimage.data, name)() for name in SCANS] + list(map(_page, range(4)))
-    _report("SmolVLM, documents", _variants(SMOLVLM, "image", documents, **five_tiles), describe)
+    inputs = {"photos": (photos, _with_repeated_chroma), "documents": (documents,)}
+    for kind in kinds:
+        variants = _variants(model, "image", *inputs[kind], **five_tiles)
+        _report(f"{model.partition('/')[2]}, {kind}", variants, load_lm, answer, logits_along)
 
 
-def _speech(files):
-    whisper = transformers.WhisperForConditionalGeneration.from_pretrained(WHISPER)
+def _speech(model, files):
+    def heard(lm, embedding):
+        return transformers.modeling_outputs.BaseModelOutput(embedding.tensor.to(lm.dtype)[None])
 
-    def transcribe(embedding):
-        heard = transformers.modeling_outputs.BaseModelOutput(embedding.tensor.float()[None])
-        return whisper.generate(encoder_outputs=heard, max_new_tokens=16)[0].tolist()
+    def answer(lm, embedding):
+        how = {"max_new_tokens": TOKENS, "return_dict_in_generate": True}
+        return lm.generate(encoder_outputs=heard(lm, embedding), **how).sequences
+
+    def logits_along(lm, embedding, tokens):
+        return lm(encoder_outputs=heard(lm, embedding), decoder_input_ids=tokens[:, :-1]).logits[0]
 
     clips = [each[at : at + WINDOW] for each in map(mmproj.load_audio, files) for at in range(0, len(each), WINDOW)]
     windows = [(np.pad(clip, (0, WINDOW - len(clip))), 16_000) for clip in clips]  # its decoder expects whole ones
-    _report("whisper-small, speech", _variants(WHISPER, "audio", windows), transcribe)
+    load_lm = partial(transformers.WhisperForConditionalGeneration.from_pretrained, model)
+    _report(f"{model.partition('/')[2]}, speech", _variants(model, "audio", windows), load_lm, answer, logits_along)
 
 
+@torch.no_grad()
 def run(args):
-    header("model and input", "against float32", "error", "mean cosine", "worst token", "greedy outputs changed")
-    _pictures()
-    if args.speech:
-        _speech(args.speech)
+    header("model and input", "against float32", "error", "mean cosine", "mean KL", "likeliest token changed")
+    for model, kinds in ((SMOLVLM, ["photos", "documents"]), (DOCLING, ["documents"])):
+        if re.search(args.only, model):
+            _pictures(model, kinds)
+    for model in WHISPERS:
+        if args.speech and re.search(args.only, model):
+            _speech(model, args.speech)

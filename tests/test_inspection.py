@@ -10,7 +10,8 @@ import torch
 import mmproj
 from mmproj import builders, cli, plots, projectors
 from mmproj.hir import ops
-from mmproj.runtime.cpu import attention, onednn
+from mmproj.runtime.cpu.fused import attention
+from mmproj.runtime.cpu.jit import instructions
 from tests.inputs import sources
 from tests.manifests import MANIFESTS, write_configs
 from tests.samples import photo
@@ -52,12 +53,12 @@ def test_a_profile_covers_every_product(front):
     assert sum(each.flops for each in profile.timings) == 2 * (36 * 588 * 32 + 3 * block + 9 * 128 * (128 + 48))
 
 
-@pytest.mark.skipif(not onednn.available(), reason="there is no oneDNN")
+@pytest.mark.skipif(not instructions.chosen(), reason="there are no fused kernels here")
 def test_a_comparison_points_at_the_guilty_node_alone(front, monkeypatch):
     ours = front("llava-odd")
     graph, inputs = mmproj.build_vision_projection_graph(ours.config), mmproj.graph_inputs(ours.config, "image")
     assert mmproj.compare(graph, ours.checkpoint, *inputs, device="cpu").guilty is None
-    monkeypatch.setattr(attention, "_attend_short", lambda scale, *x, real=attention._attend_short: real(2 * scale, *x))
+    monkeypatch.setattr(attention, "launch", lambda *args, real=attention.launch: 2 * real(*args))
     comparison = mmproj.compare(graph, ours.checkpoint, *inputs, device="cpu")
     assert [node for node, error in comparison.errors.items() if error > 1e-4] == graph.hir.find(ops.attention)
     assert comparison.guilty is graph.hir.find(ops.attention)[0] and "attention is the first node" in repr(comparison)

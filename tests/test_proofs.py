@@ -7,13 +7,17 @@ import mmproj
 from mmproj import cli, runtime
 from mmproj.hir.node import OPS
 from mmproj.runtime import proofs
-from mmproj.runtime.cpu import int8, kernels, onednn, trials
+from mmproj.runtime.cpu import kernels, onednn, trials
+from mmproj.runtime.cpu.fused import attention, products, rows
+from mmproj.runtime.cpu.fused.trials import TRIALS as FUSED_TRIALS
+from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cuda.kernels import TRIALS as CUDA_TRIALS
 from tests.inputs import sources
 from tests.samples import error
 
 CPU = torch.device("cpu")
 needs_onednn = pytest.mark.skipif(not onednn.available(), reason="there is no oneDNN")
+needs_kernels = pytest.mark.skipif(not instructions.chosen(), reason="there are no fused kernels here")
 
 
 @pytest.fixture
@@ -21,15 +25,21 @@ def untried(monkeypatch):
     monkeypatch.setattr(proofs, "_flaws", {})
 
 
+@pytest.fixture
+def unfused(monkeypatch):
+    """As on a platform that has oneDNN, and none of our own kernels."""
+    monkeypatch.setattr(instructions, "chosen", lambda: None)
+
+
 def missing(*args):
     raise AttributeError("'_OpNamespace' object has no such op")
 
 
 def test_every_kernel_has_a_trial():
-    assert {op for op in OPS.values() if op.kernel} == {*trials.TRIALS, *CUDA_TRIALS, int8.int8_linear}
+    assert {op for op in OPS.values() if op.kernel} == {*trials.TRIALS, *FUSED_TRIALS, *CUDA_TRIALS}
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
 def test_no_kernel_fails_here(tiny, untried, dtype):
     for name in ("gemma4", "qwen2_5_vl", "qwen3_asr", "whisper"):
         mmproj.load(tiny(name), device="cpu", dtype=dtype)
@@ -39,9 +49,9 @@ def test_no_kernel_fails_here(tiny, untried, dtype):
 @needs_onednn
 @pytest.mark.parametrize("function", ["packed", "product", "product_with", "strided_conv"])
 @pytest.mark.parametrize("fault", ["missing", "wrong"])
-def test_a_kernel_that_is_missing_or_wrong_gives_way(tiny, front, untried, monkeypatch, function, fault):
+def test_a_kernel_that_is_missing_or_wrong_gives_way(tiny, untried, unfused, monkeypatch, function, fault):
     clips, real = sources("audio"), getattr(onednn, function)
-    wanted = front("qwen3_asr").encode_audio(clips)
+    wanted = mmproj.load(tiny("qwen3_asr"), device="cpu").encode_audio(clips)
     monkeypatch.setattr(proofs, "_flaws", {})
     monkeypatch.setattr(onednn, function, missing if fault == "missing" else lambda x, *args: real(x * 1.1, *args))
     results = mmproj.load(tiny("qwen3_asr"), device="cpu").encode_audio(clips)
@@ -51,11 +61,34 @@ def test_a_kernel_that_is_missing_or_wrong_gives_way(tiny, front, untried, monke
 
 
 @needs_onednn
-def test_inspect_names_a_kernel_that_gave_way(tiny, untried, monkeypatch, capsys):
+def test_inspect_names_a_kernel_that_gave_way(tiny, untried, unfused, monkeypatch, capsys):
     monkeypatch.setattr(onednn, "product_with", missing)
     assert cli.main(["inspect", str(tiny("whisper")), "--device", "cpu"]) == 0
     assert "in the place of the kernel linear_with(float32, add): AttributeError" in capsys.readouterr().out
     assert mmproj.load(tiny("whisper"), device="cpu").pipeline("audio").plan.hir.find(kernels.fused_linear)
+
+
+@needs_kernels
+@pytest.mark.parametrize("module", [attention, products, rows])
+@pytest.mark.parametrize("fault", ["missing", "wrong"])
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("int8", 4e-2)])
+def test_a_fused_kernel_that_is_missing_or_wrong_gives_way(tiny, front, monkeypatch, module, fault, dtype, bound):
+    pictures, real = sources("image"), module.launch
+    wanted = front("qwen2_5_vl").encode_image(pictures)
+    monkeypatch.setattr(proofs, "_flaws", {})
+    monkeypatch.setattr(module, "launch", missing if fault == "missing" else lambda *args: real(*args).flip(0))
+    results = mmproj.load(tiny("qwen2_5_vl"), device="cpu", dtype=dtype).encode_image(pictures)
+    assert max(error(a.tensor, b.tensor) for a, b in zip(results, wanted, strict=True)) < bound
+    assert runtime.flaws(CPU)
+    assert all(("no such op" if fault == "missing" else "off by") in flaw for flaw in runtime.flaws(CPU).values())
+
+
+def test_int8_without_its_kernels_is_right_and_warns(tiny, front, monkeypatch):
+    wanted = front("qwen2_vl").encode_image(picture := sources("image")[0]).tensor
+    monkeypatch.setattr(instructions, "chosen", lambda: None)
+    with pytest.warns(UserWarning, match="'int8' is slower than 'auto' here"):
+        plain = mmproj.load(tiny("qwen2_vl"), device="cpu", dtype="int8")
+    assert error(plain.encode_image(picture).tensor, wanted) < 4e-2
 
 
 def test_trials_leave_the_callers_random_numbers_alone(tiny, untried):

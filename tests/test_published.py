@@ -9,7 +9,9 @@ import transformers
 import mmproj
 from mmproj import builders
 from mmproj.builders.table import MODEL_TYPES
+from mmproj.hir import ops
 from mmproj.runtime.cpu import kernels
+from mmproj.runtime.cpu.fused.attention import fused_attention
 from tests.manifests import MANIFESTS, shapes, write_configs
 from tests.tiny import TINY
 
@@ -83,7 +85,7 @@ def test_no_work_is_spent_on_padding_or_doubled_frames(tmp_path):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_rotary_tables_stay_float32(tmp_path, name, dtype):
     hir = mmproj.transform(mmproj.build_vision_projection_graph(published(name, tmp_path)), "cpu", dtype).hir
-    turns = hir.find(mmproj.hir.ops.rotate) + hir.find(kernels.whole_rotate)
-    assert turns and {(x.dtype, cos.dtype, sin.dtype) for x, cos, sin in (turn.args for turn in turns)} == {
+    turns = [node for op in (ops.rotate, kernels.whole_rotate, fused_attention) for node in hir.find(op)]
+    assert {(node.dtype, node.operand("cos").dtype, node.operand("sin").dtype) for node in turns} == {
         (getattr(torch, dtype), torch.float32, torch.float32)
     }

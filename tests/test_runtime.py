@@ -12,6 +12,7 @@ from mmproj import builders
 from mmproj.hir import Source, ops
 from mmproj.hir.node import evaluate
 from mmproj.runtime.cpu import blocks, onednn, shapes
+from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.weights import checked
 from tests.inputs import graph_inputs, sources
 from tests.samples import error, photo, voice
@@ -54,8 +55,8 @@ def test_the_node_map_leads_to_equal_values(whisper):
 
 
 def test_an_unknown_phase_is_refused(whisper):
-    with pytest.raises(mmproj.GraphError, match="no phase 'fuse'; this target has merge, fold, precision"):
-        mmproj.transform(whisper[0], "cpu", stop_after="fuse")
+    with pytest.raises(mmproj.GraphError, match="no phase 'melt'; this target has merge, fold, precision"):
+        mmproj.transform(whisper[0], "cpu", stop_after="melt")
 
 
 def test_pinned_sizes_give_the_same_result(tiny):
@@ -67,12 +68,13 @@ def test_pinned_sizes_give_the_same_result(tiny):
         pinned(pixels, [(140, 252)])
 
 
-def test_a_cpu_without_onednn_is_right(whisper, monkeypatch):
+def test_a_cpu_without_any_kernels_is_right(whisper, monkeypatch):
     clip = torch.from_numpy(voice(9000))
     tuned = mmproj.bind(*whisper, "cpu")(clip, [9000])
+    monkeypatch.setattr(instructions, "chosen", lambda: None)
     monkeypatch.setattr(onednn, "available", lambda: False)
     plain = mmproj.bind(*whisper, "cpu")
-    assert "kernels" not in plain.target.phases()
+    assert list(plain.target.phases()) == ["merge", "fold", "precision"]
     assert error(plain(clip, [9000]), tuned) < 1e-4
 
 
@@ -235,8 +237,9 @@ def test_inductor_compiles_the_gathers(tiny, front):
 
 @pytest.mark.parametrize("name", ["qwen2_audio", "qwen3_asr", "gemma4", "qwen2_5_vl"])
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-5), ("bfloat16", 2e-2)])
-def test_padded_shapes_give_the_same_result(front, monkeypatch, name, dtype, bound):
-    ours = front(name, dtype)
+def test_padded_shapes_give_the_same_result(tiny, monkeypatch, name, dtype, bound):
+    monkeypatch.setattr(instructions, "chosen", lambda: None)  # only oneDNN needs them
+    ours = mmproj.load(tiny(name), device="cpu", dtype=dtype)
     items = [photo(300, 420), photo(50, 70)] if "vl" in name else [(voice(count), 16_000) for count in (333_333, 9000)]
     results = []
     for most in (10**9, 0):

@@ -51,8 +51,10 @@ def target_for(device: Device, dtype: DType, stored: DType = "float32", compile:
         native = DTYPES.get(str(stored).removeprefix("torch."), torch.float32)
         return kind(place, native if kind.computes(place, native) else torch.float32, compile)
     if name == "int8":
+        if kind is not Cpu:
+            raise ConfigError(f"dtype 'int8' needs a CPU, which {place} is not; use dtype='auto'")
         if not kind.computes(place, torch.int8):
-            raise ConfigError(f"dtype 'int8' needs a CPU with AVX-512 VNNI, which {place} is not; use dtype='auto'")
+            warnings.warn("dtype 'int8' is slower than 'auto' here: its kernels need Linux and AVX2", stacklevel=2)
         return kind(
             place, torch.bfloat16 if kind.computes(place, torch.bfloat16) else torch.float32, compile, int8=True
         )

@@ -17,18 +17,20 @@ _TENSOR = "tensor"
 
 
 @torch.library.custom_op("mmproj::opaque", mutates_args=())
-def _opaque(name: str, arguments: str, tensors: list[Tensor], shape: Sequence[int]) -> Tensor:
+def _opaque(name: str, arguments: str, tensors: list[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     remaining = iter(tensors)
     return OPS[name].run(*(next(remaining) if arg == _TENSOR else arg for arg in json.loads(arguments))).contiguous()
 
 
 @_opaque.register_fake
-def _(name: str, arguments: str, tensors: list[Tensor], shape: Sequence[int]) -> Tensor:
-    return tensors[0].new_empty(shape)
+def _(name: str, arguments: str, tensors: list[Tensor], shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return tensors[0].new_empty(shape, dtype=dtype)
 
 
-def _call(name: str, arguments: str, ruler: Tensor, factor: int, row: tuple[int, ...], *tensors: Tensor) -> Tensor:
-    return _opaque(name, arguments, list(tensors), [ruler.shape[0] * factor, *row])
+def _call(
+    name: str, arguments: str, ruler: Tensor, factor: int, row: tuple[int, ...], dtype: torch.dtype, *tensors: Tensor
+) -> Tensor:
+    return _opaque(name, arguments, list(tensors), [ruler.shape[0] * factor, *row], dtype)
 
 
 def opaque_call(module: Module, node: Node) -> tuple[Callable[..., Tensor], tuple[Any, ...]]:
@@ -46,4 +48,4 @@ def opaque_call(module: Module, node: Node) -> tuple[Callable[..., Tensor], tupl
     else:
         ruler, factor = ops.arange(1), rows
     arguments = json.dumps([_TENSOR if isinstance(arg, Node) else arg for arg in node.args])
-    return _call, (node.op.name, arguments, ruler, factor, tuple(row))
+    return _call, (node.op.name, arguments, ruler, factor, tuple(row), node.dtype)

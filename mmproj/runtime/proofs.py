@@ -64,16 +64,27 @@ def _flaw(
     return None if distance <= tolerance else f"it is off by {distance:.1e}"
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def passes(kernel: Node, trial: Trial, device: torch.device, tolerance: float | None = None) -> bool:
+    """Whether this node's kind of its kernel is proven."""
+    # Its dtypes, its named variant, and the shape of a head or a kernel's window, can each lead to other machine code.
+    details = [dtype_name(kernel.dtype), *(arg for arg in kernel.args if isinstance(arg, str)), *kernel.shape[2:]]
+    dtypes = [each.dtype for each in kernel.inputs if each.dtype != torch.int64]
+    if set(dtypes) - {kernel.dtype}:
+        details.append(f"from {' '.join(map(dtype_name, dtypes))}")
+    name = f"{kernel.op.name}({', '.join(map(str, details))})"
+    return proven(name, device, kernel.dtype, partial(trial, kernel), tolerance)
+
+
 def proving(rule: Rule, trials: Mapping[Op, Trial], device: torch.device) -> Rule:
     """The rule, but it keeps the plain op wherever the kernel that it chooses fails its trial."""
 
     def checked(node: Node, args: Args) -> Node | None:
-        if (new := rule(node, args)) is None or new.op not in trials:
-            return new
-        # Its named variant, and the shape of a head or a kernel's window, can each lead to other machine code.
-        details = [str(new.dtype).removeprefix("torch."), *(arg for arg in new.args if isinstance(arg, str))]
-        name = f"{new.op.name}({', '.join([*details, *map(str, new.shape[2:])])})"
-        return new if proven(name, device, new.dtype, partial(trials[new.op], new)) else None
+        new = rule(node, args)
+        return new if new is None or new.op not in trials or passes(new, trials[new.op], device) else None
 
     return checked
 

@@ -12,6 +12,7 @@ from torch import Tensor, fx
 from mmproj.hir import Module, Phase, Rewritten, run_phases
 from mmproj.hir.passes.precision import set_precision
 from mmproj.runtime.lowering import Operand, lower
+from mmproj.runtime.proofs import dtype_name
 
 Run = Callable[..., tuple[Tensor, ...]]
 """From the values of a lowered graph's operands to its outputs, which may end in rows of padding."""
@@ -27,7 +28,7 @@ class Target:
     dtype: torch.dtype
     compile: bool = False
     int8: bool = False
-    """Large matrix products are 8-bit, and all else is in `dtype`, but for what the graph marks as delicate."""
+    """The layers' matrix products are 8-bit, and all else is in `dtype`."""
 
     @staticmethod
     def computes(device: torch.device, dtype: torch.dtype) -> bool:
@@ -36,7 +37,7 @@ class Target:
 
     @property
     def precision(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
+        return dtype_name(self.dtype)
 
     @property
     def capacity(self) -> int:
@@ -53,7 +54,7 @@ class Target:
         return nullcontext()
 
     def phases(self) -> dict[str, Phase]:
-        return {"precision": partial(set_precision, dtype=self.dtype, spare_delicate=self.int8)}
+        return {"precision": partial(set_precision, dtype=self.dtype)}
 
     def transform(self, hir: Module, stop_after: str | None = None) -> Rewritten:
         with self.selected():  # kernels have their trials as they are chosen

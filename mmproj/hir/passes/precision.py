@@ -6,26 +6,21 @@ import torch
 
 from mmproj.hir import ops
 from mmproj.hir.module import Module
-from mmproj.hir.node import Args, Node, Source, Stage, schedule
+from mmproj.hir.node import Args, Node, Source, Stage
 from mmproj.hir.rewriting import Rewritten, rewrite
 
 
-def delicate_part(module: Module) -> set[Node]:
-    return set(schedule(module.find(ops.delicate)))
-
-
-def set_precision(module: Module, dtype: torch.dtype, spare_delicate: bool = False) -> Rewritten:
+def set_precision(module: Module, dtype: torch.dtype) -> Rewritten:
     """Run the linear layers in `dtype`, and give the embeddings in it.
 
     Any other op works in the widest dtype among its activations. So what comes before the first layer stays
     float32, and so does a stretch that a builder starts with a cast.
     """
-    spared = delicate_part(module) if spare_delicate else set()
 
     def rule(node: Node, args: Args) -> Node | None:
         floats = [arg for arg in args if isinstance(arg, Node) and arg.dtype.is_floating_point]
         activations = [arg.dtype for arg in floats if Source.MEDIA in arg.sources]
-        if not activations or node in spared or node.op in (ops.cast, ops.rotate):
+        if not activations or node.op in (ops.cast, ops.rotate):
             return None
         working = (
             dtype if node.op in (ops.linear, ops.strided_conv) else max(activations, key=lambda kind: kind.itemsize)

@@ -1,103 +1,70 @@
-"""8-bit matrix products that need no calibration data.
+"""What `dtype="int8"` means: both sides of each layer's product are rounded to 8 bits. It needs no calibration data.
 
-Weights have a scale per output channel, and activations one per token. A few channels of either are far larger
-than the rest, so both are first turned by the same Hadamard blocks, which spread those channels out and cancel
-in the product.
+Weights have a step for each output channel, and activations one for each token. A few channels of either are far
+larger than the rest, and would make the step too coarse for those. So both are first turned by the same orthogonal
+matrix, which spreads each channel over a block of them, and which cancels in the product.
 """
 
-import math
-from functools import partial, reduce
-from itertools import accumulate
+import hashlib
+from functools import reduce
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from mmproj.hir import Fact, Module, Node, Rewritten, Stage, ops, rewrite
-from mmproj.hir.node import Args, evaluate, op
-from mmproj.hir.passes.precision import delicate_part
-from mmproj.runtime.cpu import onednn
-from mmproj.runtime.cpu.kernels import pack
-from mmproj.runtime.proofs import Noise, proven
+from mmproj.hir.node import Args, op, row_by_row
 
-_BLOCK = 32
-NARROWEST = 640
-"""In a narrower layer, turning and rounding the activations costs all that the product gains."""
-_EARLY = 0.45
-"""The share of a tower's weights that stays unrounded. In early layers a few tokens grow values hundreds of times
-the usual size, and slight rounding can make other tokens do so instead."""
-_TINY = 1e-30
-_TOLERANCE = 0.03
-"""For one layer, whose rounding costs about a hundredth."""
+BLOCK = 128
+SIGNS = [(-1) ** byte * BLOCK**-0.5 for byte in hashlib.shake_128().digest(BLOCK)]
+"""Fixed, patternless signs that go before the Hadamard matrix. Alone, it would gather a row's mean in one channel."""
+TOP = 127
+"""The level of a row's largest magnitude."""
+TINY = 1e-30
+TOLERANCE = 0.03
+"""The relative error that rounding to 8 bits can explain, in one op. It is usually about a hundredth."""
 
 
-@op(lambda weight: Fact(torch.float32, weight.shape[:1]))
-def channel_scales(weight: Tensor) -> Tensor:
-    return weight.abs().amax(1).clamp(min=_TINY) / 127
+def _turn() -> Tensor:
+    """The orthogonal matrix that multiplies each block of channels."""
+    pair = torch.tensor([[1, 1], [1, -1]], dtype=torch.float32, device="cpu")
+    return pair.new_tensor(SIGNS)[:, None] * reduce(torch.kron, [pair] * (BLOCK.bit_length() - 1))
 
 
-@op(lambda weight, scales: Fact(torch.int8, weight.shape))
-def quantise(weight: Tensor, scales: Tensor) -> Tensor:
-    return (weight / scales[:, None]).round_().to(torch.int8)
+def turned_back(x: Tensor) -> Tensor:
+    return (x.unflatten(-1, (-1, BLOCK)) @ _turn().T).flatten(-2)
 
 
-@op(
-    lambda x, turn, weight, scales, bias: Fact(x.dtype, (*x.shape[:-1], weight.shape[0])),
-    cost=ops.linear.cost,
-    reach=ops.linear.reach,
-    kernel=True,
-)
-def int8_linear(x: Tensor, turn: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    turned = onednn.product(x.reshape(-1, turn.shape[0]), turn).view(x.shape)
-    steps = _peaks(turned).clamp_(min=_TINY).div_(126)  # 126 leaves room for rounding
-    levels = turned.div_(steps).round_().to(torch.int8).view(torch.uint8).bitwise_xor_(128)
-    sums = onednn.int8_product(levels, weight, scales, x.dtype)
-    return sums.mul_(steps) if bias is None else torch.addcmul(bias, sums, steps, out=sums)
+@op(lambda x: Fact(x.dtype, x.shape), reach=row_by_row)
+def rounded(x: Tensor) -> Tensor:
+    """x as 8 bits hold it: each row is turned, rounded to a multiple of its step, and turned back."""
+    turned = (F.pad(x.float(), (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK)) @ _turn()).flatten(-2)
+    step = turned.abs().amax(-1, keepdim=True).clamp(min=TINY) / TOP
+    return turned_back((turned / step).round() * step)[..., : x.shape[-1]].to(x.dtype)
 
 
-def _peaks(x: Tensor) -> Tensor:
-    """Each row's largest magnitude. The bits of magnitudes sort as integers, which torch compares far sooner."""
-    return x.abs().view(torch.int16 if x.itemsize == 2 else torch.int32).amax(-1, keepdim=True).view(x.dtype)
+def _fields_fact(x: Node, pad_steps: int) -> Fact:
+    return Fact(x.dtype, (x.shape[0], (x.extent(1) + 2 * pad_steps - 1) // 2, (x.extent(2) + 1) // 2, 9 * x.width))
 
 
-def _hadamard(size: int) -> Node:
-    pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float32, device="cpu")
-    return ops.constant(ops.Constant.of("hadamard", reduce(torch.kron, [pair] * int(math.log2(size)))))
+@op(_fields_fact, reach=row_by_row)
+def conv_fields(x: Tensor, pad_steps: int) -> Tensor:
+    """For each place of a `strided_conv`'s result, the 3x3 places that it reads. It is a linear layer on those."""
+    padded = F.pad(x, (0, 0, 1, 1, pad_steps, pad_steps)).flatten(2)
+    return padded.unfold(2, 3 * x.shape[-1], 2 * x.shape[-1]).unfold(1, 3, 2).mT.flatten(3)
 
 
-def _late_layers(module: Module) -> list[Node]:
-    layers = [node for node in module.find(ops.linear) if node.stage is Stage.RUN]
-    *starts, total = accumulate((layer.operand("x").width * layer.width for layer in layers), initial=0)
-    return [layer for layer, start in zip(layers, starts, strict=True) if start > total * _EARLY]
-
-
-def _in_8_bits(x: Node, weight: Node, bias: Node | None) -> Node:
-    turn = _hadamard(size := math.gcd(x.width, _BLOCK))
-    turned = ops.matmul(weight.to(torch.float32).reshape(-1, size), turn / size).reshape(-1, x.width)
-    scales = channel_scales(turned)
-    return int8_linear(x, pack(turn.to(x.dtype)), pack(quantise(turned, scales)), scales, bias)
-
-
-def _trial(dtype: torch.dtype, noise: Noise) -> tuple[Tensor, Tensor]:
-    shapes = {"x": (5, 64), "weight": (32, 64), "bias": (32,)}
-    args = {ops.given(name, shape, dtype): noise(*shape) for name, shape in shapes.items()}
-    result, expected = evaluate([_in_8_bits(*args), ops.linear(*args)], args.__getitem__)
-    return result, expected
-
-
-def quantise_products(module: Module, device: torch.device) -> Rewritten:
-    """The early layers stay as they are, and so does the graph's delicate part."""
-    chosen = set(_late_layers(module)) - delicate_part(module)
+def round_products(module: Module) -> Rewritten:
+    """Every layer but the first. That one reads the media, whose faint detail rounding would drown."""
+    layers = [node for node in module.nodes if node.op in (ops.linear, ops.strided_conv) and node.stage is Stage.RUN]
+    chosen = set(layers[1:])
 
     def rule(node: Node, args: Args) -> Node | None:
-        if node.op is ops.gelu_tanh and any(x.op is int8_linear for x in args):
-            return ops.gelu(*args)  # six times as fast in torch, and within 5e-4 of it
         if node not in chosen:
             return None
-        x, weight, bias = args
-        if math.gcd(x.width, _BLOCK) < 4 or min(x.width, node.width) < NARROWEST:
-            return None
-        name = f"int8_linear({str(x.dtype).removeprefix('torch.')})"
-        is_sound = proven(name, device, x.dtype, partial(_trial, x.dtype), _TOLERANCE)
-        return _in_8_bits(x, weight, bias) if is_sound else None
+        x, weight, bias, *padding = args
+        if node.op is ops.strided_conv:
+            x, weight = conv_fields(x, *padding), weight.reshape(-1, 9 * x.width)
+        return ops.linear(rounded(x), rounded(weight), bias)
 
     return rewrite(module, rule)

@@ -38,11 +38,6 @@ def has_amx() -> bool:
     return _has("amx_tile")
 
 
-def has_int8() -> bool:
-    """Without VNNI, oneDNN adds pairs of 8-bit products in 16 bits, where they saturate."""
-    return available() and _uses_avx512() and _has("avx512_vnni")
-
-
 def even_blocks(rows: int, most: float) -> list[slice]:
     """Blocks of about equal size. oneDNN shares rows among threads 64 at a time, so large ones hold multiples."""
     unit = 64 if most >= 64 else 1
@@ -51,8 +46,6 @@ def even_blocks(rows: int, most: float) -> list[slice]:
 
 
 def packed(weight: Tensor) -> Tensor:
-    if weight.dtype == torch.int8:
-        return torch.ops.onednn.qlinear_prepack(weight.contiguous(), None)
     return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous())
 
 
@@ -86,15 +79,3 @@ def strided_conv(x: Tensor, kernel: Tensor, bias: Tensor | None, pad_steps: int,
         return result.permute(0, 2, 3, 1)
 
     return on_rounded_rows(run, (kernel.shape, then), 4 * kernel.shape[0], x)
-
-
-def int8_product(x: Tensor, weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` is unsigned, with its zero at 128: signed activations take a far slower path."""
-    zeros = torch.zeros(1, dtype=torch.int64, device=x.device)
-
-    def run(x: Tensor) -> Tensor:
-        return torch.ops.onednn.qlinear_pointwise(
-            x, 1.0, 128, weight, scales, zeros, None, 1.0, 0, dtype, "none", [], ""
-        )
-
-    return on_rounded_rows(run, weight.shape, 2 * len(scales), x)
