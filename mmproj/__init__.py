@@ -1,10 +1,11 @@
 """The front end of a multimodal LM, without the LM: images, audio and video become its embeddings."""
 
 from mmproj.builders import build_audio_projection_graph, build_join_graph, build_vision_projection_graph
-from mmproj.checkpoint import Checkpoint, open_checkpoint
+from mmproj.checkpoint import Checkpoint
 from mmproj.encoding.cache import Cache
 from mmproj.encoding.counting import count_tokens
 from mmproj.encoding.frontend import FrontEnd, load, load_config, load_prompter
+from mmproj.encoding.opening import open_checkpoint
 from mmproj.encoding.stream import AudioStream
 from mmproj.errors import (
     CheckpointError,

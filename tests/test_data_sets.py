@@ -181,7 +181,7 @@ def test_columns_and_a_root_can_be_named(front, precompute, folder, out):
         *chat([folder / "photos/0.png", folder / "photos/1.png", "Same?"], "No."),
     ]
     assert prompt.labels.equal(front(SMALL).prepare(messages, add_generation_prompt=False, answers_only=True).labels)
-    with pytest.raises(MediaError, match="no row is left of 1:\nrow 0: .*missing"):
+    with pytest.raises(MediaError, match=r"no row is left of 1:\nrow 0: .*missing"):
         precompute([row], columns=columns)
 
 

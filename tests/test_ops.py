@@ -10,6 +10,8 @@ from mmproj.hir import Module, Node, ops
 from mmproj.hir.node import OPS, evaluate
 from mmproj.runtime import cpu
 from mmproj.runtime.cpu import attention, int8, kernels, onednn
+from mmproj.runtime.cpu.fused.products import panels
+from mmproj.runtime.cpu.fused.trials import TRIALS as FUSED_KERNELS
 from mmproj.runtime.cuda.kernels import TRIALS as CUDA_KERNELS
 from mmproj.runtime.gathers import gather_call
 from tests.samples import error
@@ -85,16 +87,13 @@ EXAMPLES |= {
     "prepend": lambda a, b: ops.prepend(weight(a, b), ops.take(weight(1, b), ops.arange(2) * 0), ops.arange(1) + a + 2),
     "last_rows": lambda a, b: ops.last_rows(LENGTHS, a),
     "power": lambda a, b: ops.power(rows(a), a + b),
+    "rounded": lambda a, b: int8.rounded(rows(a, 40 * b)),
+    "conv_fields": lambda a, b: int8.conv_fields(rows(a + 2, b, 2), b % 2),
 }
 ONEDNN = {
     "fused_conv": lambda a, b: kernels.fused_conv(rows(a + 2, b, 2), weight(4, 3, 3, 2), None, b % 2, "gelu"),
     "scalar_clamp": lambda a, b: kernels.scalar_clamp(rows(a, b), weight(), weight() + 1),
     "lean_rms_norm": lambda a, b: kernels.lean_rms_norm(rows(a, b), 1e-6, weight(b)),
-    "channel_scales": lambda a, b: int8.channel_scales(weight(a, b)),
-    "quantise": lambda a, b: int8.quantise(weight(a, b), weight(a)),
-    "int8_linear": lambda a, b: int8.int8_linear(
-        rows(2, 4 * a), weight(4, 4), kernels.pack(int8.quantise(weight(b, 4 * a), weight(b))), weight(b), None
-    ),
     "pack": lambda a, b: kernels.pack(weight(a, b)),
     "fused_linear": lambda a, b: kernels.fused_linear(rows(2, a), kernels.pack(weight(b, a)), None, "silu"),
     "linear_with": lambda a, b: kernels.linear_with(rows(a), kernels.pack(weight(b, a)), weight(b), "mul", rows(b)),
@@ -119,7 +118,8 @@ def run(node, lengths, change=lambda tensor: tensor):
 
 
 def test_every_op_has_an_example():
-    assert set(OPS) - {kernel.name for kernel in CUDA_KERNELS} == set(EXAMPLES | ONEDNN)
+    tested_elsewhere = *CUDA_KERNELS, *FUSED_KERNELS, panels
+    assert set(OPS) - {kernel.name for kernel in tested_elsewhere} == set(EXAMPLES | ONEDNN)
 
 
 @pytest.mark.parametrize("name", [*EXAMPLES, *(pytest.param(name, marks=needs_onednn) for name in ONEDNN)])

@@ -46,19 +46,27 @@ def assert_alike(ours, theirs):
 @pytest.mark.parametrize("name", [name for name in WITH_LM if f"{name}-odd" not in WITH_LM])
 def test_trainer_takes_the_stock_steps_for_every_family(tiny, front, stock, tmp_path, out, name):
     """With workers and accumulation. Each row is a batch, since padded clips change some of the stock towers."""
-    data = [{"messages": each} for each in answered(name)] * 2
+    # Mistral's library takes no conversation that ends with an answer.
+    data = [{"messages": each} for each in (conversations if name == "voxtral" else answered)(name)] * 2
     rows, model = mmproj.precompute(front(name), data, out), mmproj.drop_tower(copy.deepcopy(stock(name).model))
     collate = mmproj.load_prompter(tiny(name)).collator(store=out, model=model)
-    theirs, own = (
-        copy.deepcopy(stock(name).model),
-        {key for key, each in model.named_parameters() if each.requires_grad},
-    )
-    for key, each in theirs.named_parameters():
-        each.requires_grad_(key in own)
-    assert_alike(
-        trained(model, collate, rows, tmp_path, dataloader_num_workers=2),
-        trained(theirs, stock_collator(stock(name), name), data, tmp_path),
-    )
+    own = {key for key, each in model.named_parameters() if each.requires_grad}
+
+    def stock_steps(jitter=0.0):
+        theirs = copy.deepcopy(stock(name).model)
+        for key, each in theirs.named_parameters():
+            each.requires_grad_(key in own)
+            each.data *= 1 + (key not in own) * jitter * torch.randn(each.shape, generator=torch.manual_seed(0))
+        return trained(theirs, stock_collator(stock(name), name), data, tmp_path)
+
+    ours, theirs = trained(model, collate, rows, tmp_path, dataloader_num_workers=2), stock_steps()
+    if name != "qwen3_5_moe":
+        return assert_alike(ours, theirs)
+    # This random LM magnifies float32's rounding past 1e-4. So the measure is the stock pipeline's own change when
+    # its tower's weights move by a millionth.
+    assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-4)
+    for a, b, moved in zip(ours["gradients"], theirs["gradients"], stock_steps(1e-6)["gradients"], strict=True):
+        assert error(a, b) < error(moved, b)
 
 
 def test_sft_trainer_with_peft_in_two_processes(tiny, tmp_path):

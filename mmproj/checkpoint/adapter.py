@@ -55,15 +55,19 @@ class _Overlay:
 class Adapted(Checkpoint):
     """Merged tensors are float32, since 16 bits would round a small change away."""
 
-    def __init__(self, adapter: Files, base: Files) -> None:
+    def __init__(self, adapter: Files, base: Files, synonyms: Sequence[Sequence[str]] = ()) -> None:
         super().__init__(_Overlay(adapter, base))
         self._adapter, self._base, self._settings = adapter, base, json_of(adapter, ADAPTER_CONFIG)
+        self.synonyms = synonyms
+        """Groups of names that each mean one tensor."""
 
     @cached_property
     def adapted(self) -> dict[str, _Change]:  # type: ignore[override]
         if _TENSORS not in self._adapter:
             raise CheckpointError(f"{self._adapter.name} has no {_TENSORS}. Pickled weights are never read")
         names, found = {_bare(name): name for name in self}, defaultdict[str, dict[str, str]](dict)
+        for group in self.synonyms:
+            names |= {_bare(other): name for name in group if name in self for other in group}
         modules: dict[str, str] = {}
         for key in self._adapter.tensor_names(_TENSORS):
             module, kind, target = _place_of(key, names)
@@ -114,7 +118,7 @@ class Adapted(Checkpoint):
         return self[name][torch.tensor(numbers)].to(rows.dtype) if name in self.adapted else rows
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Adapted, (self._adapter, self._base)
+        return Adapted, (self._adapter, self._base, self.synonyms)
 
 
 def _bare(name: str) -> str:

@@ -9,20 +9,8 @@ from mmproj.checkpoint.folder import Folder
 from mmproj.errors import CheckpointError, ConfigError
 
 
-def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    """Open a folder, or a model on the Hub at one revision. No weights are read yet.
-
-    Args:
-        model: A Hub id or a folder. That of a LoRA adapter gives its base model, with the adapter merged in.
-        revision: A branch, tag or commit on the Hub.
-
-    Raises:
-        CheckpointError: If it cannot be reached, or has no config.
-        ConfigError: If a revision is given for a folder.
-
-    Example:
-        run = mmproj.bind(graph, mmproj.open_checkpoint("openai/whisper-tiny"))
-    """
+def checkpoint_at(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    """That of a folder or a Hub id. For an adapter, its base model with it."""
     if ADAPTER_CONFIG not in (files := _files_of(model, revision)):
         return Checkpoint(files)
     if "model.safetensors" in files or "model.safetensors.index.json" in files:

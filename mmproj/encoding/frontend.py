@@ -15,10 +15,11 @@ from typing import Any, Literal, overload
 import torch
 
 from mmproj import builders, runtime
-from mmproj.checkpoint import Checkpoint, open_checkpoint
+from mmproj.checkpoint import Checkpoint
 from mmproj.encoding.batcher import Batcher, Task
 from mmproj.encoding.cache import Cache
 from mmproj.encoding.identity import declared_settings, fingerprint_of, sizing_settings
+from mmproj.encoding.opening import open_checkpoint
 from mmproj.encoding.pipeline import Pipeline, check_finite
 from mmproj.encoding.recipe import Recipe, modules_of, recipes_of
 from mmproj.encoding.stream import AudioStream
@@ -372,7 +373,7 @@ def load(
         **sizing_settings(recipes),
     }
     if target.int8:
-        settings["products"] = "int8"
+        settings["products"] = "int8 in every layer"  # 0.1.0 rounded only the late ones, and recorded "int8"
     pipelines = {
         modality: Pipeline(recipe, islice(unused, len(recipe.modules)), hashing.result(), settings)
         for modality, recipe in recipes.items()

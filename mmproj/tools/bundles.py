@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from mmproj import builders, runtime
-from mmproj.checkpoint import open_checkpoint
+from mmproj.encoding.opening import open_checkpoint
 from mmproj.errors import CheckpointError, GraphError
 from mmproj.hir import ProjectionGraph
 from mmproj.hir.serial import from_json, to_json

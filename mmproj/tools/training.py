@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mmproj import builders, runtime
 from mmproj.builders.heads import PREFIX, Head, attach
-from mmproj.checkpoint import open_checkpoint
+from mmproj.encoding.opening import open_checkpoint
 from mmproj.encoding.pipeline import Item, Pipeline
 from mmproj.encoding.recipe import Recipe
 from mmproj.errors import ConfigError

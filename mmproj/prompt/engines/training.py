@@ -23,6 +23,9 @@ class EncoderOutput(dict[str, Any]):
             raise AttributeError(name)
         return self[name]
 
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
 
 class _Guard:
     """A hook for what a trainer may do to the model after its collator was made."""
