@@ -69,6 +69,24 @@ def test_trainer_takes_the_stock_steps_for_every_family(tiny, front, stock, tmp_
         assert error(a, b) < error(moved, b)
 
 
+@pytest.mark.parametrize("name", [name for name in WITH_LM if f"{name}-odd" not in WITH_LM and name != "qwen2_audio"])
+def test_short_logits_leave_the_loss_as_it_is(front, lm, name):
+    model = copy.deepcopy(lm(name))
+    whole, short = (
+        model(**front(name).collator(model=model, answers_only=True, short_logits=each)(answered(name)))
+        for each in (False, True)
+    )
+    assert short.logits.shape[1] < whole.logits.shape[1] and short.loss.item() == pytest.approx(
+        whole.loss.item(), rel=1e-5
+    )
+
+
+def test_a_head_that_cannot_shorten_its_logits_is_refused(front, lm):
+    model = copy.deepcopy(lm("qwen2_audio"))
+    with pytest.raises(mmproj.PromptError, match="leave short_logits out"):
+        model(**front("qwen2_audio").collator(model=model, short_logits=True)(answered("qwen2_audio")))
+
+
 def test_sft_trainer_with_peft_in_two_processes(tiny, tmp_path):
     command = [
         sys.executable,

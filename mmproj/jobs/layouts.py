@@ -21,7 +21,7 @@ _MEDIA_ROLES: dict[str, Modality] = {"images": "image", "audios": "audio", "vide
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"}
 _TAG = re.compile(r"\n<(image|audio|video)>\s*\Z|<(image|audio|video)>\n?")
-"""LLaVA's data set a tag apart with a line break. A chat template adds its own."""
+"""Many data sets put a line break between a tag and its text. A chat template adds its own."""
 
 
 class Example(NamedTuple):
@@ -144,7 +144,9 @@ def _mark_places(messages: list[Any], media: Mapping[str, list[Any]]) -> bool:
     asking = [each for each in messages if each.get("role") != "assistant"]
     tags = Counter(a or b for each in asking for text in _texts(each) for a, b in _TAG.findall(text))
     has = Counter({modality: len(media[role]) for role, modality in _MEDIA_ROLES.items()})
-    meant = {"image": "video"} if tags.keys() == {"image"} and +has == {"video": tags["image"]} else {}  # LLaVA-Video's
+    meant = (
+        {"image": "video"} if tags.keys() == {"image"} and +has == {"video": tags["image"]} else {}
+    )  # some mark a video so
     if tags and not meant and tags != has:
         modality = next(each for each in has if tags[each] != has[each])
         raise PromptError(f"it has {tags[modality]} <{modality}> in its text, for {has[modality]} {modality}s")

@@ -121,7 +121,13 @@ class Prompter:
         return self._with_values(prompt, dict(zip(outlines, media, strict=True)))
 
     def collator(
-        self, padding_side: Side = "right", *, store: Any = None, model: Any = None, **options: Any
+        self,
+        padding_side: Side = "right",
+        *,
+        store: Any = None,
+        model: Any = None,
+        short_logits: bool = False,
+        **options: Any,
     ) -> Collator:
         """A `collate_fn` for fine-tuning, or a trainer's `data_collator`.
 
@@ -129,6 +135,8 @@ class Prompter:
             padding_side: "right" to train.
             store: A store, or the folders of one or more. Strings in a row's media columns are then its keys.
             model: A transformers model. The collator then gives that model's keywords, and not a Batch.
+            short_logits: Let the model skip the logits before the first label, which saves time and memory and
+                leaves the loss as it is. The labels are then as short as the logits.
             options: Those of `prepare`, such as `answers_only` and `max_length`.
 
         Raises:
@@ -141,7 +149,9 @@ class Prompter:
         own = inspect.signature(self.prepare).parameters.keys() - {"others"}
         self._writer.template(options.get("chat_template"), {k: v for k, v in options.items() if k not in own})
         opened = store if store is None or isinstance(store, Mapping) else open_store(store)
-        keywords = None if model is None else training_keywords(model, self._lm)
+        if short_logits and model is None:
+            raise PromptError("short_logits is a matter of the model's keywords, so it needs model=")
+        keywords = None if model is None else training_keywords(model, self._lm, short_logits)
         return Collator(self, padding_side, options, None if opened is None else opened.__getitem__, keywords)
 
     def for_decoder(self, clips: Embedding | Sequence[Embedding], model: Any) -> dict[str, Any]:

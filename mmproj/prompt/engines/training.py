@@ -9,7 +9,7 @@ import torch
 from mmproj.errors import PromptError
 from mmproj.prompt.engines import hooks
 from mmproj.prompt.engines.transformers import Side, check_fits, media_keywords, token_keywords, unwrapped
-from mmproj.prompt.placement import Lm, Placement
+from mmproj.prompt.placement import IGNORED, Lm, Placement
 from mmproj.prompt.towers import TowerSample
 
 Keywords = Callable[[Sequence[Placement], Side], dict[str, Any]]
@@ -41,12 +41,14 @@ class _Guard:
                 "DataParallel would give each GPU the wrong media; start the script with torchrun, "
                 "or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
+        if "logits_to_keep" in named:  # the head that should have taken it has passed it on
+            raise PromptError("this model or trainer computes its loss in a way of its own; leave short_logits out")
         if self._unchecked is not None:
             self._unchecked.check(base)
             self._unchecked = None
 
 
-def training_keywords(wrapper: Any, lm: Lm) -> Keywords:
+def training_keywords(wrapper: Any, lm: Lm, short_logits: bool) -> Keywords:
     """Check a model and ready it, once. The function that results holds no reference to it."""
     model = unwrapped(wrapper)
     check_fits(model, lm, set())
@@ -54,12 +56,16 @@ def training_keywords(wrapper: Any, lm: Lm) -> Keywords:
     if not all(map(lm.handoff.channel, lm.tokens)):  # type: ignore[arg-type]
         hooks.install(model.base_model, hooks.take_audio_rows)
     model.base_model.register_forward_pre_hook(_Guard(lm.tower), with_kwargs=True, prepend=True)
-    return partial(_keywords, model.dtype)
+    return partial(_keywords, model.dtype, short_logits)
 
 
-def _keywords(dtype: torch.dtype, prompts: Sequence[Placement], side: Side) -> dict[str, Any]:
+def _keywords(dtype: torch.dtype, short_logits: bool, prompts: Sequence[Placement], side: Side) -> dict[str, Any]:
     inputs: dict[str, Any] = token_keywords(prompts, side, labels=True) | media_keywords(
         prompts, torch.device("cpu"), dtype
     )
+    if short_logits:
+        # The token before the first label is the first whose logits count. Both are cut there, so they stay in step.
+        first = max(int((inputs["labels"] != IGNORED).any(0).nonzero()[0]) - 1, 0)
+        inputs |= {"labels": inputs["labels"][:, first:], "logits_to_keep": inputs["labels"].shape[1] - first}
     outputs = {channel: EncoderOutput(each) for channel, each in inputs.get("mm_encoder_outputs", {}).items()}
     return inputs | {"mm_encoder_outputs": outputs} if outputs else inputs
