@@ -1,5 +1,6 @@
 """A model's keywords for a trainer. They are made in DataLoader workers, which have no model and no GPU."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -41,8 +42,6 @@ class _Guard:
                 "DataParallel would give each GPU the wrong media; start the script with torchrun, "
                 "or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
-        if "logits_to_keep" in named:  # the head that should have taken it has passed it on
-            raise PromptError("this model or trainer computes its loss in a way of its own; leave short_logits out")
         if self._unchecked is not None:
             self._unchecked.check(base)
             self._unchecked = None
@@ -53,6 +52,8 @@ def training_keywords(wrapper: Any, lm: Lm, short_logits: bool) -> Keywords:
     model = unwrapped(wrapper)
     check_fits(model, lm, set())
     lm.tower.check(model)
+    if short_logits and "logits_to_keep" not in inspect.signature(model.forward).parameters:
+        raise PromptError(f"{type(model).__name__} always computes all its logits; leave short_logits out")
     if not all(map(lm.handoff.channel, lm.tokens)):  # type: ignore[arg-type]
         hooks.install(model.base_model, hooks.take_audio_rows)
     model.base_model.register_forward_pre_hook(_Guard(lm.tower), with_kwargs=True, prepend=True)
