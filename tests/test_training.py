@@ -15,61 +15,42 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import mmproj
 from tests.samples import error, voice
-from tests.stock import WITH_LM, conversations, text
-from tests.tiny import TINY
-from tests.trainers import sft, trained
+from tests.stock import WITH_LM, conversations
+from tests.trainers import answered, trained
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-def answered(name):
-    return [[*each, {"role": "assistant", "content": [text("Yes, the one.")]}] for each in conversations(name)]
+FAMILIES = [name for name in WITH_LM if f"{name}-odd" not in WITH_LM]
 
 
-def stock_collator(stock, name):
-    kinds = [getattr(stock.model.config, f"{kind}_token_id", -1) for kind in TINY[name].modalities]
-
-    def collate(rows):
-        inputs = stock.inputs([row["messages"] for row in rows], "right", add_generation_prompt=False)
-        unlearnt = torch.isin(inputs["input_ids"], torch.tensor(kinds)) | (inputs["attention_mask"] == 0)
-        return inputs | {"labels": inputs["input_ids"].masked_fill(unlearnt, -100)}
-
-    return collate
+def in_two_processes(script, folder, *models):
+    """What that function of tests/trainers.py gives for each model, under torchrun."""
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    command = [sys.executable, *torchrun, "-m", "tests.trainers", script, folder, *models]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert done.returncode == 0, done.stderr[-6000:]
+    return torch.load(folder / "results.pt")
 
 
-def assert_alike(ours, theirs):
+def assert_alike(ours, theirs, jittered=None):
     assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-4) and len(ours["losses"]) == 2
-    for a, b in zip(ours["gradients"], theirs["gradients"], strict=True):
-        assert error(a, b) < 1e-4
+    for step, (a, b) in enumerate(zip(ours["gradients"], theirs["gradients"], strict=True)):
+        assert error(a, b) < (error(jittered["gradients"][step], b) if jittered else 1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_LM if f"{name}-odd" not in WITH_LM])
-def test_trainer_takes_the_stock_steps_for_every_family(tiny, front, stock, tmp_path, out, name):
-    """With workers and accumulation. Each row is a batch, since padded clips change some of the stock towers."""
-    # Mistral's library takes no conversation that ends with an answer.
-    data = [{"messages": each} for each in (conversations if name == "voxtral" else answered)(name)] * 2
-    rows, model = mmproj.precompute(front(name), data, out), mmproj.drop_tower(copy.deepcopy(stock(name).model))
-    collate = mmproj.load_prompter(tiny(name)).collator(store=out, model=model)
-    own = {key for key, each in model.named_parameters() if each.requires_grad}
-
-    def stock_steps(jitter=0.0):
-        theirs = copy.deepcopy(stock(name).model)
-        for key, each in theirs.named_parameters():
-            each.requires_grad_(key in own)
-            each.data *= 1 + (key not in own) * jitter * torch.randn(each.shape, generator=torch.manual_seed(0))
-        return trained(theirs, stock_collator(stock(name), name), data, tmp_path)
-
-    ours, theirs = trained(model, collate, rows, tmp_path, dataloader_num_workers=2), stock_steps()
-    if name != "qwen3_5_moe":
-        return assert_alike(ours, theirs)
-    # This random LM magnifies float32's rounding past 1e-4. So the measure is the stock pipeline's own change when
-    # its tower's weights move by a millionth.
-    assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-4)
-    for a, b, moved in zip(ours["gradients"], theirs["gradients"], stock_steps(1e-6)["gradients"], strict=True):
-        assert error(a, b) < error(moved, b)
+@pytest.fixture(scope="module")
+def steps(tiny, tmp_path_factory):
+    models = [f"{name}={tiny(name)}" for name in FAMILIES]
+    return dict(zip(FAMILIES, in_two_processes("with_trainer", tmp_path_factory.mktemp("steps"), *models), strict=True))
 
 
-@pytest.mark.parametrize("name", [name for name in WITH_LM if f"{name}-odd" not in WITH_LM and name != "qwen2_audio"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_trainer_takes_the_stock_steps(steps, name):
+    assert_alike(*steps[name])
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "qwen2_audio"])
 def test_short_logits_leave_the_loss_as_it_is(front, lm, name):
     model = copy.deepcopy(lm(name))
     whole, short = (
@@ -87,32 +68,14 @@ def test_a_head_that_cannot_shorten_its_logits_is_refused(front, lm):
         model(**front("qwen2_audio").collator(model=model, short_logits=True)(answered("qwen2_audio")))
 
 
-def test_sft_trainer_with_peft_in_two_processes(tiny, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    done = subprocess.run(
-        [*command, "-m", "tests.trainers", tiny("idefics3"), tmp_path],
-        capture_output=True,
-        text=True,
-        cwd=Path(__file__).parents[1],
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    assert_alike(*torch.load(tmp_path / "results.pt"))
-    assert len(mmproj.open_store(tmp_path / "store")) == 8
-
-
 @pytest.mark.hub
-def test_smolvlm_trains_as_the_stock_script_does(tmp_path):
-    ours, theirs = (sft(SMOLVLM, tmp_path, stored, count=4, do_image_splitting=False) for stored in (True, False))
+def test_smolvlm_takes_the_stock_steps_under_sft_trainer_with_peft(tmp_path):
+    ((ours, theirs),) = in_two_processes("with_sft_trainer", tmp_path, SMOLVLM)
     assert_alike(ours, theirs)
-    base = mmproj.load(SMOLVLM, do_image_splitting=False).fingerprint
-    assert mmproj.load_prompter(tmp_path / "adapter-True").fingerprint == base
+    assert (
+        mmproj.load_prompter(tmp_path / "0/adapter").fingerprint
+        == mmproj.open_store(tmp_path / "0/store").manifest.fingerprint
+    )
 
 
 @pytest.fixture

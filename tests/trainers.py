@@ -1,5 +1,6 @@
 """Two steps of transformers' Trainer or TRL's SFTTrainer, with the losses and gradients that they saw."""
 
+import copy
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,8 @@ from PIL import Image
 
 import mmproj
 from tests.samples import photo
+from tests.stock import Stock, conversations, text
+from tests.tiny import TINY
 
 STEPS = {"max_steps": 2, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 1, "optim": "sgd"}
 STEPS |= {"use_cpu": True, "bf16": False, "logging_steps": 1, "save_strategy": "no", "disable_tqdm": True}
@@ -32,8 +35,45 @@ def trained(model, collate, rows, folder, **settings):
     return record(tf.Trainer(model, tf.TrainingArguments(folder, **STEPS | settings), collate, rows))
 
 
-def sft(name, folder, stored, count=8, **options):
-    """TRL's usual script, and with `stored` the same with its four other lines."""
+def answered(name):
+    return [[*each, {"role": "assistant", "content": [text("Yes, the one.")]}] for each in conversations(name)]
+
+
+def with_trainer(model, folder):
+    """Ours and the stock steps. Each row is a batch, since padded clips change some of the stock towers."""
+    name, _, checkpoint = model.partition("=")
+    # Mistral's library takes no conversation that ends with an answer.
+    data = [{"messages": each} for each in (conversations if name == "voxtral" else answered)(name)] * 4
+    stock = Stock(checkpoint, getattr(tf, TINY[name].model))
+    placeholders = torch.tensor([getattr(stock.model.config, f"{kind}_token_id", -1) for kind in TINY[name].modalities])
+
+    rows, lm = mmproj.precompute(checkpoint, data, folder / "store"), mmproj.drop_tower(copy.deepcopy(stock.model))
+    collate = mmproj.load_prompter(checkpoint).collator(store=folder / "store", model=lm)
+    own = {key for key, each in lm.named_parameters() if each.requires_grad}
+
+    def from_pixels(rows):
+        inputs = stock.inputs([row["messages"] for row in rows], "right", add_generation_prompt=False)
+        return inputs | {"labels": inputs["input_ids"].masked_fill(torch.isin(inputs["input_ids"], placeholders), -100)}
+
+    def stock_steps(jitter):
+        theirs = copy.deepcopy(stock.model)
+        for key, each in theirs.named_parameters():
+            each.requires_grad_(key in own)
+            each.data *= 1 + (key not in own) * jitter * torch.randn(each.shape, generator=torch.manual_seed(0))
+        return trained(theirs, from_pixels, data, folder)
+
+    # One random LM magnifies float32's rounding past 1e-4. Its measure is the stock pipeline's own change when the
+    # tower's weights move by a millionth.
+    jitters = [0, 1e-6] if name == "qwen3_5_moe" else [0]
+    return trained(lm, collate, rows, folder, dataloader_num_workers=1), *map(stock_steps, jitters)
+
+
+def with_sft_trainer(model, folder):
+    return [_sft(model, folder, stored, do_image_splitting=False) for stored in (True, False)]
+
+
+def _sft(name, folder, stored, **options):
+    """TRL's usual script, and with `stored` the same with the lines that change."""
     import datasets
     from peft import LoraConfig
     from trl import SFTConfig, SFTTrainer
@@ -49,7 +89,7 @@ def sft(name, folder, stored, count=8, **options):
                     {"role": "assistant", "content": [{"type": "text", "text": "A photo. " * number + "Yes."}]}
                 ],
             }
-            for number in range(count)
+            for number in range(8)
         ]
     )
     model, collate = tf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32), None
@@ -61,11 +101,12 @@ def sft(name, folder, stored, count=8, **options):
     processor = tf.AutoProcessor.from_pretrained(name, **options)
     trainer = SFTTrainer(model, args, collate, rows, processing_class=processor, peft_config=lora)
     results = record(trainer)
-    trainer.save_model(str(folder / f"adapter-{stored}"))
+    trainer.save_model(str(folder / "adapter"))
     return results
 
 
 if __name__ == "__main__":
-    results = [sft(sys.argv[1], Path(sys.argv[2]), stored) for stored in (True, False)]
+    script, folder, *models = sys.argv[1:]
+    results = [globals()[script](model, Path(folder, str(number))) for number, model in enumerate(models)]
     if os.environ["RANK"] == "0":
-        torch.save(results, Path(sys.argv[2], "results.pt"))
+        torch.save(results, Path(folder, "results.pt"))
