@@ -19,6 +19,7 @@ from mmproj.hir import ops
 from mmproj.runtime.cpu import int8
 from mmproj.runtime.cpu.fused.attention import fused_attention
 from mmproj.runtime.cpu.fused.formulas import plainly
+from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
 from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows, values_of
 from mmproj.runtime.cpu.jit import instructions, launching
@@ -203,6 +204,25 @@ def test_a_nan_shows_in_its_own_segment_alone(known, kind, place):
     qkv[place, 15, 0, 3] = math.nan
     is_spoilt = attended(kind, qkv, [10, 10, 10], 1.0)[0].isnan().flatten(1).any(1)
     assert is_spoilt[15] and not is_spoilt[:10].any() and not is_spoilt[20:].any()
+
+
+@on_each_set(F32, BF16)
+@few
+@given(st.integers(1, 50), st.integers(1, 40), st.integers(1, 70), st.sampled_from([0.1, 5.0, 500.0]), seeds)
+def test_windowed_attention_takes_any_window(known, kind, count, window, width, cap, seed):
+    draw = noise(seed)
+    floats = [x.to(kind) / 2 for x in (*draw(3, count, 2, width), draw(window, 2, width))]
+    rest = torch.arange(count) % (seed + 1), cap
+    wanted = ops.local_attention.run(*(x.double() for x in floats), *rest)
+    assert error(run(windowed_attention, *floats, *rest), wanted) < BOUNDS[kind]
+
+
+def test_no_position_takes_a_window_outside_the_rows():
+    x = noise(0)(4, 1, 8)
+    wild, tame = (
+        run(windowed_attention, x, x, x, x, torch.tensor(each), 5.0) for each in ([9, -9, 9, 0], [0, 0, 2, 0])
+    )
+    assert torch.equal(wild, tame)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +14,11 @@ from mmproj.hir import Module, Node, ProjectionGraph, SizesLike
 from mmproj.hir.drawing import own_weight
 from mmproj.runtime.binding import bind
 from mmproj.runtime.cpu import onednn
+from mmproj.runtime.cpu.fused.products import fused_product, panels
+from mmproj.runtime.cpu.fused.rows import fused_levels
+from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.plan import Plan
-from mmproj.runtime.proofs import flaws, tolerance_of
+from mmproj.runtime.proofs import dtype_name, flaws, tolerance_of
 
 
 def describe(module: Module, node: Node) -> str:
@@ -29,11 +33,11 @@ def _timed(device: torch.device, compute: Any) -> tuple[Tensor, float]:
     return result, time.perf_counter() - started
 
 
-def ceiling(device: torch.device, dtype: torch.dtype) -> float:
+def ceiling(device: torch.device, dtype: torch.dtype, int8: bool = False) -> float:
     """The best rate at which the device does a large matrix product, in FLOP/s."""
     rows, inner, columns = (1024, 1024, 3072) if device.type == "cpu" else (8192, 8192, 8192)
     x, weight = (torch.full((count, inner), 0.01, dtype=dtype, device=device) for count in (rows, columns))
-    products = [lambda: x @ weight.T]
+    products: list[Callable[[], Tensor]] = [lambda: x @ weight.T]
     if (
         device.type == "cpu"
         and onednn.available()
@@ -42,6 +46,9 @@ def ceiling(device: torch.device, dtype: torch.dtype) -> float:
     ):
         packed = onednn.packed(weight)
         products.append(lambda: onednn.product(x, packed))
+    if device.type == "cpu" and (known := instructions.chosen()) and dtype in known.floats and not flaws(device):
+        left, right = (fused_levels.run("x0", each) if int8 else each for each in (x, weight))
+        products.append(partial(fused_product.run, left, panels.run(right), inner, columns, "x0", dtype_name(dtype)))
     return 2 * rows * inner * columns / min(_timed(device, product)[1] for product in products for _ in range(12))
 
 
@@ -84,7 +91,7 @@ def profile(plan: Plan, media: Tensor, sizes: SizesLike | None = None, runs: int
     for _ in range(runs):
         plan.step_through(watch, media, sizes)
     timings = [Timing(node, seconds, plan.hir.flops(sizes, [node])) for node, seconds in best.items()]
-    return Profile(plan.hir, timings, ceiling(plan.target.device, plan.target.dtype))
+    return Profile(plan.hir, timings, ceiling(plan.target.device, plan.target.dtype, plan.target.int8))
 
 
 @dataclass(frozen=True, repr=False)

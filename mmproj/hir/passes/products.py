@@ -1,5 +1,6 @@
 """Passes that rearrange matrix products."""
 
+from functools import reduce
 from itertools import accumulate
 
 from mmproj.hir import ops
@@ -44,6 +45,24 @@ def fold_quick_gelu(module: Module) -> Rewritten:
             case ops.linear, (Node(ops.quick_gelu, (Node(ops.linear, (x, up, up_bias)),)), down, down_bias):
                 steeper = ops.linear(x, up * QUICK_GELU_SLOPE, None if up_bias is None else up_bias * QUICK_GELU_SLOPE)
                 return ops.linear(ops.silu(steeper), down / QUICK_GELU_SLOPE, down_bias)
+        return None
+
+    return rewrite(module, rule)
+
+
+def unroll_taps(module: Module) -> Rewritten:
+    """A depthwise convolution as a sum with a term for each tap, which a kernel can take along with its neighbours."""
+
+    def rule(node: Node, args: Args) -> Node | None:
+        match node.op, args:
+            case ops.reduce, (Node(ops.mul, (Node(ops.frames) as x, Node() as taps)), 1, "sum") if len(
+                x.shape
+            ) == 3 and taps.shape == (1, *x.shape[1:]):
+                rows, row = x.reshape(-1, x.extent(1) * x.width), taps.reshape(-1)
+                starts = range(0, rows.width, x.width)
+                return reduce(
+                    ops.add, (ops.narrow(rows, 1, at, x.width) * ops.narrow(row, 0, at, x.width) for at in starts)
+                )
         return None
 
     return rewrite(module, rule)

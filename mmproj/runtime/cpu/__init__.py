@@ -6,7 +6,7 @@ import torch
 from torch import fx
 
 from mmproj.hir import Module, Phase, Rewritten, rewrite
-from mmproj.hir.passes.products import fold_quick_gelu, merge_projections
+from mmproj.hir.passes.products import fold_quick_gelu, merge_projections, unroll_taps
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.blocks import in_blocks
 from mmproj.runtime.cpu.fused.fusion import fuse
@@ -34,7 +34,7 @@ class Cpu(Target):
         if self.int8:
             phases["int8"] = round_products
         if self._fuses():
-            phases["fuse"] = partial(fuse, int8=self.int8)
+            phases |= {"unroll": unroll_taps, "fuse": partial(fuse, int8=self.int8)}
         if onednn.available() and self.computes(self.device, self.dtype):
             phases["kernels"] = self._choose_kernels
         return phases

@@ -19,8 +19,8 @@ from mmproj.hir.node import op_named
 from mmproj.runtime.cpu.fused.functions import ELEMENTWISE, sqrt
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cpu.jit.calls import Layout
-from mmproj.runtime.cpu.jit.language import Type, Value, Variable, across_lanes, constant, vector
-from mmproj.runtime.cpu.jit.memory import Span, spans
+from mmproj.runtime.cpu.jit.language import Type, Value
+from mmproj.runtime.cpu.jit.memory import Span, sum_along
 
 NORMS = ops.layer_norm, ops.rms_norm
 Row = Callable[[Span], Value]
@@ -62,10 +62,7 @@ def _at(function: Callable[..., Value], args: Sequence[Any], span: Span) -> Valu
 
 
 def _mean(width: Value, row: Row) -> Value:
-    total = Variable(constant(vector(), 0))
-    for span in spans(width):
-        total.value += span.masked(row(span))
-    return across_lanes(operator.add, total.value) / width.cast("sitofp", Type("float"))
+    return sum_along(width, row) / width.cast("sitofp", Type("float"))
 
 
 def _normed(width: Value, centre: bool, x: Row, eps: float, weight: Row | None, bias: Row | None = None) -> Row:

@@ -64,6 +64,11 @@ def sigmoid(x: Value) -> Value:
     return _times_sigmoid(1, x * -LOG2_E)
 
 
+def tanh(x: Value) -> Value:
+    """Near 0 its series, since there the other form loses its digits."""
+    return where(abs(x) < 0.2, x * _polynomial(x * x, (1, -1 / 3, 2 / 15, -17 / 315)), 2 * sigmoid(2 * x) - 1)
+
+
 def gelu(x: Value) -> Value:
     tail = exp2(_polynomial(abs(x), _LOG2_TAIL))
     return x * where(x < 0, tail, 1 - tail)

@@ -14,6 +14,7 @@ from mmproj.hir.node import Args
 from mmproj.runtime.cpu.fused.attention import fused_attention
 from mmproj.runtime.cpu.fused.formulas import NORMS
 from mmproj.runtime.cpu.fused.functions import ELEMENTWISE
+from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
 from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows
 from mmproj.runtime.cpu.fused.trials import is_sound
@@ -75,6 +76,8 @@ class _Fusion:
         if node in self._formulas:
             formula = self._formula(node, operands := list[Node]())
             return fused_rows(formula, dtype_name(node.dtype), *operands)
+        if node.op is ops.local_attention and node.stage is Stage.RUN:
+            return windowed_attention(*args)
         if node.op is ops.attention and node.stage is Stage.RUN:
             return self._attention(*args)
         return None

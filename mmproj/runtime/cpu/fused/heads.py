@@ -134,7 +134,7 @@ class Head:
     def _has_levels(self) -> bool:
         return not self._dtype.is_floating_point
 
-    def _stage(self, x: Matrix, first: Value, count: Value, padded: Value | int, rotary: Rotary | None = None) -> None:
+    def _stage(self, x: Matrix, first: Value, count: Value, padded: Value, rotary: Rotary | None = None) -> None:
         """Channels are padded with zeros, and rows with the last one."""
         for row in loop(padded):
             at, into = first + at_most(row, count - 1), self.staged + row * self.pitch
@@ -178,9 +178,10 @@ class Head:
                 (self.values.view(torch.int32) + word * self.pitch)[span] = packed(self._dtype, parts)
 
     def take_queries(self, q: Matrix, first: Value, count: Value, rotary: Rotary | None) -> None:
-        self._stage(q, first, count, columns(), rotary)
+        """Vectors past the last query keep whatever they held, which reaches no other lane."""
         lanes, per = vector().lanes, per_word(self._dtype)
-        for query in loop(columns(), lanes):
+        self._stage(q, first, count, round_up(count, lanes), rotary)
+        for query in loop(count, lanes):
             own, factor = self.sums + query, as_type(vector(), self.scale)  # the sums are not yet in use
             for channel in loop(self.pitch, lanes):
                 for at, x in enumerate(_transposed(self.staged + query * self.pitch + channel, self.pitch)):
@@ -225,7 +226,7 @@ class Head:
         ones, factors = packed(dtype, [constant(vector(), 1)] * per), [self.factors[span] for span in tile_spans()]
         totals = [Variable(no_sums(dtype)) for _ in tile_spans()]
         carries = [Variable(constant(vector(), _FIXED_POINT + 0.5)) for _ in tile_spans()]
-        for word in loop(self._words(count)):
+        for word in loop(self._words(count), rounds=100):
             scores, into = self.scores + word * (per * columns()), self.scores.view(torch.int32) + word * columns()
             for span, best, factor, total, carry in zip(tile_spans(), highest, factors, totals, carries, strict=True):
                 exponents = [((scores + at * columns())[span] - best) * factor for at in range(per)]

@@ -24,7 +24,7 @@ _HEIGHT = 6
 """The rows of a tile."""
 _BLOCK_ROWS = 192
 """About this many rows meet a panel while it is in the cache."""
-_STRETCH_WORDS = 1024
+_STRETCH_WORDS = 512
 """At most this much of a panel is in use at once."""
 
 

@@ -92,7 +92,7 @@ def multiply(
     A row's words lie `step` apart. Of levels, the rows are unsigned and the panel is signed, or with `signed_rows`
     the other way about. `ahead` is memory that will soon be needed, and how much of it to fetch with each word.
     """
-    for word in loop(words):
+    for word in loop(words, rounds=1000):
         if ahead:
             (ahead[0] + word * ahead[1]).prefetch()
         line = panel.view(torch.int32) + word * columns()

@@ -11,6 +11,7 @@ from torch import Tensor
 from mmproj.hir import Node, Op, ops
 from mmproj.runtime.cpu.fused.attention import fused_attention
 from mmproj.runtime.cpu.fused.formulas import plainly
+from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
 from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows, values_of
 from mmproj.runtime.cpu.int8 import TOLERANCE
@@ -62,11 +63,18 @@ def _attention(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
     return result, ops.attention.run(q, k, v, segments, scale)
 
 
+def _windowed(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
+    q, k, v, relative = noise(4, 3 * _ROWS, 2, _INNER) / 2
+    rest = relative[:_ROWS], torch.arange(len(q), device="cpu") % (2 * _ROWS), 5.0
+    return windowed_attention.run(q, k, v, *rest), ops.local_attention.run(q, k, v, *rest)
+
+
 TRIALS: dict[Op, Trial] = {
     fused_attention: _attention,
     fused_levels: _levels,
     fused_product: _product,
     fused_rows: _rows,
+    windowed_attention: _windowed,
 }
 
 

@@ -199,8 +199,9 @@ class Variable:
         write(f"store {new}, ptr {self._slot}")
 
 
-def _branch(condition: Value, if_so: str, if_not: str, go_on_at: str) -> None:
-    write(f"br {condition}, label %{if_so}, label %{if_not}\n{go_on_at}:")
+def _branch(condition: Value, if_so: str, if_not: str, go_on_at: str, odds: int = 1) -> None:
+    weights = f'!prof !{{!"branch_weights", i32 {odds}, i32 1}}'
+    write(f"br {condition}, label %{if_so}, label %{if_not}, {weights}\n{go_on_at}:")
 
 
 @contextmanager
@@ -212,17 +213,17 @@ def when(condition: Value) -> Iterator[None]:
     write(f"br label %{after}\n{after}:")
 
 
-def repeat(index: Variable, stop: Value | int) -> Iterator[None]:
+def repeat(index: Variable, stop: Value | int, rounds: int = 8) -> Iterator[None]:
     """`for _ in repeat(index, stop)` is a loop that goes on while the index is below `stop`."""
     body, after = next(program.get().names), next(program.get().names)
-    _branch(index.value < stop, body, after, go_on_at=body)
+    _branch(index.value < stop, body, after, go_on_at=body, odds=rounds)
     yield
-    _branch(index.value < stop, body, after, go_on_at=after)
+    _branch(index.value < stop, body, after, go_on_at=after, odds=rounds)
 
 
-def loop(stop: Value | int, step: Value | int = 1, start: Value | int = 0) -> Iterator[Value]:
-    """Like `range`, in the machine code."""
+def loop(stop: Value | int, step: Value | int = 1, start: Value | int = 0, rounds: int = 8) -> Iterator[Value]:
+    """Like `range`, in the machine code. `rounds` is a guess at its length: the busiest loops get the registers."""
     index = Variable(as_type(INDEX, start))
-    for _ in repeat(index, stop):
+    for _ in repeat(index, stop, rounds):
         yield (now := index.value)
         index.value = now + step

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from mmproj.runtime.cpu.jit.language import (
     Operand,
     Type,
     Value,
+    Variable,
+    across_lanes,
     as_type,
     call,
     constant,
@@ -49,8 +52,8 @@ class Span(NamedTuple):
         places = constant(vector("i32"), range(vector().lanes))
         return Span(start, places < (width - start).cast("trunc", _I32))
 
-    def masked(self, x: Value) -> Value:
-        return x if self.mask is None else where(self.mask, x, 0)
+    def masked(self, x: Value, otherwise: float = 0) -> Value:
+        return x if self.mask is None else where(self.mask, x, otherwise)
 
 
 def spans(width: Value) -> Iterator[Span]:
@@ -60,6 +63,14 @@ def spans(width: Value) -> Iterator[Span]:
         yield Span(start)
     with when(whole < width):
         yield Span.within(width, whole)
+
+
+def sum_along(width: Value, row: Callable[[Span], Value]) -> Value:
+    """The sum of a row's values, in every lane."""
+    total = Variable(constant(vector(), 0))
+    for span in spans(width):
+        total.value += span.masked(row(span))
+    return across_lanes(operator.add, total.value)
 
 
 def to_bfloat16(x: Value) -> Value:
