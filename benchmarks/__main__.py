@@ -34,15 +34,13 @@ parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.jo
 parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
 parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], choices=["float32", "bfloat16"])
 parser.add_argument("--peers", nargs="+", choices=PEERS, help="for every row of encoding")
-parser.add_argument("--only", default="", metavar="REGEX", help="the rows of encoding, by model and input")
+parser.add_argument("--only", default="", metavar="REGEX", help="some rows of a section, by model and input")
 parser.add_argument("--offline", action="store_true", help="random weights for every model")
 parser.add_argument("--quick", action="store_true", help="the main sections alone, in bfloat16, offline")
 parser.add_argument("--minutes", type=int, default=2, help="how long the conformer streams")
 parser.add_argument("--speech", nargs="+", metavar="FILE", help="recordings of speech, for fidelity")
 parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "mmproj-benchmark"), help="needs 10 GB")
-parser.add_argument("--no-onednn", action="store_true", help="turn it off in torch, for every contender")
 args = parser.parse_args(namespace=argparse.Namespace(started=time.monotonic()))
-torch.backends.mkldnn.enabled = not args.no_onednn
 if args.quick:
     args.dtypes, args.offline = ["bfloat16"], True
     args.sections = args.sections or ["bulk", *["towers"] * (args.device == "cuda"), "encoding"]

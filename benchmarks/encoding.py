@@ -1,6 +1,7 @@
 """From file to embedding, for every family and modality."""
 
 import re
+import statistics
 import time
 from functools import partial
 from importlib.util import find_spec
@@ -11,9 +12,9 @@ from typing import NamedTuple
 import torch
 
 import mmproj
-from benchmarks import media, models
-from benchmarks.peers import PEERS, unload
-from benchmarks.timing import header, race, row
+from benchmarks import media, models, peers
+from benchmarks.peers import PEERS
+from benchmarks.timing import header, peak_megabytes, race, row
 from mmproj import builders
 from mmproj.media import pieces
 from mmproj.runtime.probing import ceiling
@@ -43,6 +44,7 @@ CPU_CASES = [
     ("gemma-3-4b-it", "web photo", {}),
     ("SmolVLM2-256M-Video-Instruct", "2 s small video", {}),
     ("llava-1.5-7b-hf", "12 MP photo", {}),
+    ("LFM2-VL-1.6B", "web photo", {}),
     ("Qwen2-VL-2B-Instruct", "6 thumbnails", {}),
     ("Qwen2-VL-2B-Instruct", "2 s small video", _EVERY_FRAME),
     ("Qwen2.5-VL-3B-Instruct", "web photo", {}),
@@ -87,10 +89,10 @@ GPU_CASES = [
 QUICK_SECONDS = 330
 """The quick form starts no row after this."""
 DEFAULT_PEERS = {
-    "cpu": ["transformers", "mmproj"],
+    "cpu": ["transformers", "torchcodec", "openvino", "openvino-int8", "mmproj", "mmproj-int8"],
     "cuda": ["transformers", "workers", "on-device", "mmproj", "mmproj-compile"],
 }
-WIDE_PEERS = {"cpu": ["compiled", "onnxruntime", "openvino", "mmproj-compile", "mmproj-int8"], "cuda": ["compiled"]}
+WIDE_PEERS = {"cpu": ["compiled", "onnxruntime", "mmproj-compile"], "cuda": ["compiled"]}
 
 
 class Case(NamedTuple):
@@ -109,7 +111,7 @@ def run(args):
     ]
     cases = [case for case in cases if re.search(args.only, f"{case[0]} {case[2]}")]
     checkpoints = models.checkpoints([case[0] for case in cases], args.scratch, args.offline)
-    header("model", "input", "dtype", "contender", "ms", "speed-up", "error", "MB", "of ceiling")
+    header("model", "input", "dtype", "contender", "ms", "speed-up", "error", "peak MB", "of ceiling")
     for name, own in groupby(cases, key=lambda case: case[0]):
         for _, source, label, options, wide in own:
             if args.quick and time.monotonic() - args.started > QUICK_SECONDS:
@@ -120,9 +122,9 @@ def run(args):
                 continue
             case = Case(name, checkpoints[name], *media.files(source, args.scratch), options, args.scratch)
             is_wide = not args.quick and (wide or args.device == "cuda")
-            peers = args.peers or DEFAULT_PEERS[args.device] + WIDE_PEERS[args.device] * is_wide
-            _compare(case, label, peers + ["pillow"] * (name == "gemma-4-12B-it"), args)
-        unload()
+            names = args.peers or DEFAULT_PEERS[args.device] + WIDE_PEERS[args.device] * is_wide
+            _compare(case, label, names + ["pillow"] * (name == "gemma-4-12B-it"), args)
+        peers.unload()
 
 
 def _flops(case):
@@ -132,22 +134,47 @@ def _flops(case):
     return builders.build_graph(config, case.modality).hir.select(["embeddings"]).flops(sizes)
 
 
-def _compare(case, label, peers, args):
+def _started(name, case, dtype, device):
+    """A contender's call, once it has run. On a CPU it loads a model of its own, so that its memory can be told."""
+    if device == "cpu":
+        peers.forget()
+    if run := PEERS[name](case, dtype, device):
+        run(case.files)
+    return run and partial(run, case.files)
+
+
+def _compare(case, label, names, args):
     flops, exact = _flops(case), None
+    if {"onnxruntime", "openvino", "openvino-int8"} & {*names}:
+        peers.export(case)
     if args.dtypes[0] != "float32":
         exact = PEERS["transformers"](case, "float32", args.device)(case.files[:_CHECKED])
     for dtype in args.dtypes:
-        contenders = {name: PEERS[name](case, dtype, args.device) for name in PEERS if name in {"transformers", *peers}}
-        calls = {name: partial(run, case.files) for name, run in contenders.items() if run}
-        timed = race(calls, args.device, seconds=1 if args.quick else len(calls) ** 2 + 4)
+        calls, megabytes, rates = {}, {}, []
+        for name in (name for name in PEERS if name in {"transformers", *names}):
+            megabytes[name], call = peak_megabytes(partial(_started, name, case, dtype, args.device), args.device)
+            calls |= {name: call} if call else {}
+
+        def gauge(rates=rates, dtype=dtype):
+            rates.append(ceiling(torch.device(args.device), getattr(torch, dtype)))
+
+        seconds = 1 if args.quick else 3 * len(calls)
+        timed = race(calls | {"ceiling": gauge}, args.device, seconds, warm_up=False)
         exact = exact or timed["transformers"].result[:_CHECKED]
-        best, wanted = ceiling(torch.device(args.device), getattr(torch, dtype)), torch.cat(exact)
-        for name, (seconds, megabytes, result) in timed.items():
+        best, wanted = statistics.median(rates), torch.cat(exact)
+        for name in calls:
+            seconds, result = timed[name]
             ratio, error = (
                 timed["transformers"].seconds / seconds,
                 relative_error(torch.cat(result)[: len(wanted)], wanted),
             )
-            figures = f"{seconds * 1e3:.1f}", f"{ratio:.2f}", f"{error:.1e}", megabytes, f"{flops / seconds / best:.0%}"
+            figures = (
+                f"{seconds * 1e3:.1f}",
+                f"{ratio:.2f}",
+                f"{error:.1e}",
+                megabytes[name],
+                f"{flops / seconds / best:.0%}",
+            )
             row(case.name, label, dtype, name, *figures)
 
 

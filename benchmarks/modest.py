@@ -5,12 +5,25 @@ import subprocess
 import sys
 
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
-ROWS = "one tile|whisper-base|12B-it (web|12 MP photo|5 min)|E2B-it 28|llava|Qwen2.5.*video|Qwen3-VL.*photo|ASR"
+LIMITS = {
+    "With AVX2 alone": AVX2 | {"MMPROJ_INSTRUCTIONS": "avx2"},
+    "With AVX-VNNI": AVX2 | {"MMPROJ_INSTRUCTIONS": "avx_vnni"},
+}
+ROWS = "one tile|whisper-base|12B-it web|E2B-it 28|llava|Qwen3-VL.*video|ASR.*28"
 
 
 def run(args):
     command = [sys.executable, "-m", "benchmarks", "encoding", "--device", "cpu", "--scratch", args.scratch]
-    command += ["--only", args.only or ROWS, "--dtypes", "float32", "--peers", "mmproj", *["--offline"] * args.offline]
-    for title, flags, limits in (("With AVX2 alone", [], AVX2), ("Without oneDNN", ["--no-onednn"], {})):
+    command += [
+        "--only",
+        args.only or ROWS,
+        "--dtypes",
+        "float32",
+        "--peers",
+        "mmproj",
+        "mmproj-int8",
+        *["--offline"] * args.offline,
+    ]
+    for title, limits in LIMITS.items():
         print(f"\n{title}:", end=" ", flush=True)
-        subprocess.run(command + flags, env=os.environ | limits, check=True)
+        subprocess.run(command, env=os.environ | limits, check=True)

@@ -1,6 +1,8 @@
 """Each contender as a function from files to embeddings, in the best form that we know for it."""
 
+import contextlib
 import gc
+import io
 import os
 import sys
 from functools import partial
@@ -13,6 +15,7 @@ from transformers.image_utils import load_image
 from transformers.video_utils import load_video
 
 import mmproj
+from mmproj import runtime
 from mmproj.tools.reference import Reference
 
 _TOWERS = ("vision_model", "vision_tower", "visual", "audio_tower", "encoder", "embed_vision")
@@ -24,19 +27,19 @@ def read_audio(path):
     return soxr.resample(sum(samples.T) / samples.shape[1], rate, 16_000)
 
 
-def decoded(reference, modality, path):
+def decoded(reference, modality, path, backend):
     """The media and the processor's settings. A processor reads an image's path with torchvision, its fastest way."""
     if modality != "video":
         return read_audio(path) if modality == "audio" else path, {}
     processor = reference.stock("video").processor
     samples = processor.do_sample_frames or reference.model.config.model_type == "smolvlm"
     pick = (lambda metadata, **_: processor.sample_frames(metadata)) if samples else None
-    frames, metadata = load_video(path, backend="pyav", sample_indices_fn=pick)
+    frames, metadata = load_video(path, backend=backend, sample_indices_fn=pick)
     return frames, {"video_metadata": [metadata], "do_sample_frames": False}
 
 
-def _loop(reference, modality, files, **more):
-    items = (decoded(reference, modality, path) for path in files)
+def _loop(reference, modality, files, backend="pyav", **more):
+    items = (decoded(reference, modality, path, backend) for path in files)
     return [reference.encode(modality, media, **settings, **more)[0] for media, settings in items]
 
 
@@ -44,14 +47,18 @@ _loaded = {}
 
 
 def _once(load, model, *args, **options):
-    """Contenders and rows share what they load, until `unload`."""
+    """Contenders and rows share what they load, until `forget`."""
     if (key := (load, model, *args, repr(options))) not in _loaded:
         _loaded[key] = load(model, *args, **options)
     return _loaded[key]
 
 
-def unload():
+def forget():
     _loaded.clear()
+
+
+def unload():
+    forget()
     gc.collect()
     torch.compiler.reset()
 
@@ -72,6 +79,11 @@ def transformers_pillow(case, dtype, device):
     """Pictures through its `load_image`, as model cards show: Pillow decodes them, in place of torchvision."""
     run = transformers_eager(case, dtype, device)
     return (lambda files: run(map(load_image, files))) if case.modality == "image" else None
+
+
+def transformers_torchcodec(case, dtype, device):
+    """Video through torchcodec, in place of PyAV. It needs FFmpeg's shared libraries."""
+    return partial(transformers_eager(case, dtype, device), backend="torchcodec") if case.modality == "video" else None
 
 
 def transformers_compiled(case, dtype, device):
@@ -120,20 +132,28 @@ class _Tile(torch.nn.Module):
         return self.connector(self.tower.post_layernorm(self.tower.encoder(x).last_hidden_state))
 
 
-def _exported(case, compile_file):
-    """A specialist runtime on the exported network, behind transformers' own preprocessing."""
-    reference = Reference(case.model, **case.options)
-    kind = reference.model.config.model_type
-    if kind not in ("idefics3", "whisper"):
+def export(case):
+    """The network's ONNX file, which is written once. None for a model that we do not export."""
+    if (kind := mmproj.load_config(case.model).model_type) not in ("idefics3", "whisper"):
         return None
-    network = reference.model.encoder if kind == "whisper" else _Tile(reference.model).eval()
     if not (path := case.scratch / f"{case.name}.onnx").exists():
+        model = Reference(case.model).model
+        network = model.encoder if kind == "whisper" else _Tile(model).eval()
         example = torch.zeros((1, 80, 3000) if kind == "whisper" else (1, 3, 512, 512))
         torch.onnx.export(network, (example,), path, verbose=False)
-    infer, processor = compile_file(str(path)), reference.stock(case.modality).processor
+    return str(path)
+
+
+def _exported(case, compile_file):
+    """A specialist runtime on the exported network, behind transformers' own preprocessing."""
+    if not (file := export(case)):
+        return None
+    processor = Reference(case.model, **case.options).stock(case.modality).processor
+    gc.collect()  # that model is not needed
+    infer = compile_file(file)
 
     def one(path):
-        if kind == "whisper":
+        if case.modality == "audio":
             mel = processor(read_audio(path), sampling_rate=16_000, return_tensors="np").input_features
             return torch.from_numpy(infer(mel))[0]
         tiles = processor([path], return_tensors="pt").pixel_values[0]
@@ -154,16 +174,30 @@ def onnx_runtime(case, dtype, device):
     return _exported(case, compile_file) if dtype == "float32" else None
 
 
-def openvino(case, dtype, device):
-    sys.modules["openvino.tools.ovc"] = None  # its converter, which we do not need, sends telemetry as it is imported
+def openvino(case, dtype, device, int8=False):
+    # Its converter, which we do not need, sends telemetry as it is imported, and so would NNCF.
+    sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
     import openvino
 
     def compile_file(path):
-        precision = {"INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[dtype]}
-        compiled = openvino.Core().compile_model(path, "CPU", precision | {"PERFORMANCE_HINT": "LATENCY"})
+        settings = {"INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[dtype]}
+        model = (core := openvino.Core()).read_model(path)
+        if int8:
+            import nncf
+
+            with contextlib.redirect_stdout(io.StringIO()):
+                nncf.disable_logging()
+                model = nncf.compress_weights(model)
+            settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "128"
+        compiled = core.compile_model(model, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"})
         return lambda x: compiled(x)[0]
 
     return _exported(case, compile_file)
+
+
+def openvino_int8(case, dtype, device):
+    """Its dynamic int8: NNCF rounds the weights, and activations are rounded in groups as they come."""
+    return openvino(case, dtype, device, int8=True) if dtype == "bfloat16" else None
 
 
 def ours(case, dtype, device, **how):
@@ -172,17 +206,20 @@ def ours(case, dtype, device, **how):
 
 
 def ours_int8(case, dtype, device):
-    return ours(case, "int8", device) if dtype == "bfloat16" else None
+    """It races in the dtype that its other ops have on this CPU."""
+    return ours(case, "int8", device) if getattr(torch, dtype) == runtime.target_for(device, "int8").dtype else None
 
 
 PEERS = {
     "transformers": transformers_eager,
     "pillow": transformers_pillow,
+    "torchcodec": transformers_torchcodec,
     "compiled": transformers_compiled,
     "workers": transformers_workers,
     "on-device": transformers_on_device,
     "onnxruntime": onnx_runtime,
     "openvino": openvino,
+    "openvino-int8": openvino_int8,
     "mmproj": ours,
     "mmproj-compile": partial(ours, compile=True),
     "mmproj-int8": ours_int8,

@@ -1,5 +1,7 @@
 """Measuring. Contenders take turns, so that a noisy machine slows them alike."""
 
+import ctypes
+import gc
 import re
 import statistics
 import time
@@ -11,8 +13,6 @@ import torch
 
 class Timed(NamedTuple):
     seconds: float
-    megabytes: int
-    """The most memory that one call took beyond what the process held before it."""
     result: Any
 
 
@@ -20,32 +20,39 @@ def memory(field="VmHWM"):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
 
-def _once(call, device):
+def peak_megabytes(call, device="cpu"):
+    """The most memory that the call takes beyond what is in use before it, and its result."""
+    gc.collect()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
+        held, result = torch.cuda.memory_allocated(), call()
+        return (torch.cuda.max_memory_allocated() - held) >> 20, result
+    ctypes.CDLL(None).malloc_trim(0)  # or what was freed earlier would be used again, unseen
     Path("/proc/self/clear_refs").write_text("5")
-    held, started = torch.cuda.memory_allocated() >> 20 if device == "cuda" else memory(), time.perf_counter()
-    result = call()
+    held, result = memory(), call()
+    return memory() - held, result
+
+
+def _once(call, device):
+    started, result = time.perf_counter(), call()
     if device == "cuda":
         torch.cuda.synchronize()
-    seconds = time.perf_counter() - started
-    return Timed(seconds, (torch.cuda.max_memory_allocated() >> 20 if device == "cuda" else memory()) - held, result)
+    return Timed(time.perf_counter() - started, result)
 
 
-def race(calls, device="cpu", seconds=4.0, most=25):
-    """The median of each call's rounds, after one that warms it up. Slow calls get a single timed round."""
-    first = {name: _once(call, device) for name, call in calls.items()}
-    rounds, started = {name: [] for name in calls}, time.perf_counter()
+def race(calls, device="cpu", seconds=4.0, most=25, warm_up=True):
+    """The median of each call's rounds, and its last result. Slow calls get a single timed round."""
+    for call in calls.values() if warm_up else ():
+        _once(call, device)
+    rounds, results, started = {name: [] for name in calls}, {}, time.perf_counter()
     for _ in range(most):
         for name, call in calls.items():
             time.sleep(0.02)  # lets the last contender's threads stop spinning
-            rounds[name].append(_once(call, device)._replace(result=None))
+            taken, results[name] = _once(call, device)
+            rounds[name].append(taken)
         if time.perf_counter() - started > seconds:
             break
-    return {
-        name: Timed(statistics.median(t.seconds for t in timed), max(t.megabytes for t in timed), first[name].result)
-        for name, timed in rounds.items()
-    }
+    return {name: Timed(statistics.median(rounds[name]), results[name]) for name in calls}
 
 
 def row(*cells):
