@@ -89,7 +89,7 @@ GPU_CASES = [
 QUICK_SECONDS = 330
 """The quick form starts no row after this."""
 DEFAULT_PEERS = {
-    "cpu": ["transformers", "torchcodec", "openvino", "openvino-int8", "mmproj", "mmproj-int8"],
+    "cpu": ["transformers", "torchcodec", "openvino", "openvino-int8", "mmproj", "mmproj-unfused", "mmproj-int8"],
     "cuda": ["transformers", "workers", "on-device", "mmproj", "mmproj-compile"],
 }
 WIDE_PEERS = {"cpu": ["compiled", "onnxruntime", "mmproj-compile"], "cuda": ["compiled"]}
@@ -158,7 +158,7 @@ def _compare(case, label, names, args):
         def gauge(rates=rates, dtype=dtype):
             rates.append(ceiling(torch.device(args.device), getattr(torch, dtype)))
 
-        seconds = 1 if args.quick else 3 * len(calls)
+        seconds = 1 if args.quick else 2.5 * len(calls)
         timed = race(calls | {"ceiling": gauge}, args.device, seconds, warm_up=False)
         exact = exact or timed["transformers"].result[:_CHECKED]
         best, wanted = statistics.median(rates), torch.cat(exact)

@@ -4,18 +4,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import torch
 import transformers
-from PIL import Image
 from safetensors.torch import save_file
 from torch.utils.data import DataLoader
 
 import mmproj
 from benchmarks import media, models, peers
+from benchmarks.encoding import ONE_TILE
 from benchmarks.timing import header, race, row
 from mmproj import builders
 from mmproj.media.pieces import audio_pieces, image_pieces
+from mmproj.plumbing.threads import WORKERS
 from mmproj.tools.reference import Reference
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -70,65 +72,74 @@ with torch.no_grad():
     _versus("to the first SmolVLM embedding, one tile", *programs, seconds=30)
 
 
-def ways_in(args):
-    (file,) = media.files("web photo", args.scratch)[1]
-    front = mmproj.load(SMOLVLM, device=args.device, dtype="bfloat16", do_image_splitting=False)
-    model = transformers.AutoModel.from_pretrained(SMOLVLM, dtype=torch.bfloat16).to(args.device).requires_grad_(False)
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
-    messages = [
-        {"role": "user", "content": [{"type": "image", "path": file}, {"type": "text", "text": "What is this?"}]}
-    ]
+def _bind(name, source, options, args):
+    model, (modality, (file,)) = models.checkpoint(name, args.scratch), media.files(source, args.scratch)
+    reference, config = Reference(model, torch.bfloat16, **options), mmproj.load_config(model, **options)
+    reference.model.to(args.device)
+    stock = reference.stock(modality)
+    theirs = peers.preprocessed(stock, modality, [file])
+    run = mmproj.bind(builders.build_graph(config, modality), mmproj.open_checkpoint(model), args.device, "bfloat16")
+    ours = mmproj.graph_inputs(config, modality, file)
+    _versus(
+        f"`bind`, the network alone: {name}", partial(stock.levels, theirs), partial(run, *ours), device=args.device
+    )
 
-    def features(inputs):
+
+def _prepare(name, args):
+    (file,) = media.files("web photo", args.scratch)[1]
+    front = mmproj.load(name, device=args.device, dtype="bfloat16", **ONE_TILE)
+    model = transformers.AutoModel.from_pretrained(name, dtype=torch.bfloat16).to(args.device)
+    processor = transformers.AutoProcessor.from_pretrained(name, **ONE_TILE)
+    content = [{"type": "image", "path": file}, {"type": "text", "text": "What is this?"}]
+    messages = [{"role": "user", "content": content}]
+
+    def theirs():
+        inputs = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
         return model.get_image_features(inputs["pixel_values"].to(args.device))
 
-    run = mmproj.bind(mmproj.build_vision_projection_graph(front.config), front.checkpoint, args.device, "bfloat16")
-    tile = Image.open(file).resize((512, 512))
-    pixels, inputs = mmproj.load_image(tile), processor.image_processor(tile, return_tensors="pt")
-    header("SmolVLM, one tile, bfloat16", "transformers, ms", "mmproj, ms", "speed-up")
-    _versus(
-        "`bind`: the network alone", lambda: features(inputs), lambda: run(pixels, [(512, 512)]), device=args.device
-    )
-    _versus(
-        "`prepare`: messages to ids and embeddings",
-        lambda: features(processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")),
-        lambda: front.prepare(messages),
-        device=args.device,
-    )
+    label = f"`prepare`, messages to ids and embeddings: {name.partition('/')[2]}"
+    _versus(label, theirs, partial(front.prepare, messages), device=args.device)
 
 
-def bulk(args):
-    model, (_, files) = models.checkpoint("gemma-4-12B-it", args.scratch), media.files("128 mixed photos", args.scratch)
-    front, reference = mmproj.load(model, device=args.device, dtype="bfloat16"), Reference(model, torch.bfloat16)
+@torch.no_grad()
+def ways_in(args):
+    header("bfloat16", "transformers, ms", "mmproj, ms", "speed-up")
+    _bind("SmolVLM-256M-Instruct", "web photo", ONE_TILE, args)
+    _bind("whisper-base", "28 s clip", {}, args)
+    _bind("gemma-4-12B-it", "web photo", {}, args)
+    _bind("llava-1.5-7b-hf", "web photo", {}, args)
+    for name in (SMOLVLM, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-docling-258M"):
+        _prepare(name, args)
+
+
+def _bulk(name, source, options, args):
+    model, (modality, files) = models.checkpoint(name, args.scratch, args.offline), media.files(source, args.scratch)
+    front = mmproj.load(model, device=args.device, dtype="bfloat16", **options)
+    reference = Reference(model, torch.bfloat16, **options)
     reference.model.to(args.device)
+    stock = reference.stock(modality)
 
     @torch.no_grad()
     def script():
         """Workers preprocess batches, and each batch's embeddings are saved as one file."""
-
-        def collate(paths):
-            return paths, reference.stock("image").processor(paths, return_tensors="pt")
-
+        batches = DataLoader(files, 4, num_workers=WORKERS, collate_fn=partial(peers.preprocessed, stock, modality))
         with tempfile.TemporaryDirectory(dir=args.scratch) as out:
-            for number, (paths, inputs) in enumerate(
-                DataLoader(files, 4, num_workers=mmproj.plumbing.threads.WORKERS, collate_fn=collate)
-            ):
-                rows = reference.stock("image").output(inputs).pooler_output
-                save_file({path: each.cpu().clone() for path, each in zip(paths, rows, strict=True)}, f"{out}/{number}")
+            for number, inputs in enumerate(batches):
+                save_file({"rows": stock.levels(inputs)[0].cpu().contiguous()}, f"{out}/{number}")
 
     def job():
         mmproj.embed(front, files, out := tempfile.mkdtemp(dir=args.scratch), progress=False)
         shutil.rmtree(out)
 
-    timed = race(
-        {
-            "transformers with DataLoader workers": script,
-            "`mmproj embed`": job,
-            "`encode_image`, with no store": lambda: len(front.encode_image(files)),
-        },
-        args.device,
-        seconds=5 if args.quick else 50,
-    )
-    header("Gemma 4 12B, 128 mixed photos, bfloat16", "photos/s", "speed-up")
-    for name, each in timed.items():
-        row(name, f"{len(files) / each.seconds:.1f}", f"{next(iter(timed.values())).seconds / each.seconds:.2f}")
+    calls = {"script": script, "job": job, "no store": lambda: len(front.encode(modality, files))}
+    timed = race(calls, args.device, seconds=5 if args.quick else 30)
+    rates = (f"{len(files) / each.seconds:.1f}" for each in timed.values())
+    row(f"{name}, {source}", *rates, f"{timed['script'].seconds / timed['job'].seconds:.2f}")
+
+
+def bulk(args):
+    header("items/s, bfloat16", "transformers with DataLoader workers", "`mmproj embed`", "with no store", "speed-up")
+    _bulk("gemma-4-12B-it", "128 mixed photos", {}, args)
+    if not args.quick:
+        _bulk("SmolVLM-256M-Instruct", "16 mixed photos", ONE_TILE, args)
+        _bulk("whisper-tiny", "64 clips", {}, args)

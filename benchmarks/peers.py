@@ -6,6 +6,7 @@ import io
 import os
 import sys
 from functools import partial
+from unittest import mock
 
 import soundfile
 import soxr
@@ -16,6 +17,7 @@ from transformers.video_utils import load_video
 
 import mmproj
 from mmproj import runtime
+from mmproj.runtime.cpu.jit import instructions
 from mmproj.tools.reference import Reference
 
 _TOWERS = ("vision_model", "vision_tower", "visual", "audio_tower", "encoder", "embed_vision")
@@ -36,6 +38,11 @@ def decoded(reference, modality, path, backend):
     pick = (lambda metadata, **_: processor.sample_frames(metadata)) if samples else None
     frames, metadata = load_video(path, backend=backend, sample_indices_fn=pick)
     return frames, {"video_metadata": [metadata], "do_sample_frames": False}
+
+
+def preprocessed(stock, modality, paths):
+    """A batch of pictures or clips, as the model takes it."""
+    return stock.inputs(list(map(read_audio, paths)) if modality == "audio" else paths)
 
 
 def _loop(reference, modality, files, backend="pyav", **more):
@@ -103,9 +110,7 @@ def transformers_workers(case, dtype, device, compiled=False):
     reference = transformers_eager(case, dtype, device, compiled).args[0]
     stock = reference.stock(case.modality)
 
-    def collate(paths):
-        return stock.inputs(list(map(read_audio, paths)) if case.modality == "audio" else paths)
-
+    collate = partial(preprocessed, stock, case.modality)
     workers = len(os.sched_getaffinity(0))
     how = {"num_workers": workers, "collate_fn": collate, "pin_memory": device == "cuda", "persistent_workers": True}
     loader = DataLoader(case.files, min(-(-len(case.files) // workers), 8), **how)
@@ -205,6 +210,12 @@ def ours(case, dtype, device, **how):
     return lambda files: [embedding.tensor for embedding in front.encode(case.modality, files)]
 
 
+def ours_unfused(case, dtype, device):
+    """As on a platform that has oneDNN, and none of our own kernels."""
+    with mock.patch.object(instructions, "chosen", lambda: None):
+        return ours(case, dtype, device)
+
+
 def ours_int8(case, dtype, device):
     """It races in the dtype that its other ops have on this CPU."""
     return ours(case, "int8", device) if getattr(torch, dtype) == runtime.target_for(device, "int8").dtype else None
@@ -221,6 +232,7 @@ PEERS = {
     "openvino": openvino,
     "openvino-int8": openvino_int8,
     "mmproj": ours,
+    "mmproj-unfused": ours_unfused,
     "mmproj-compile": partial(ours, compile=True),
     "mmproj-int8": ours_int8,
 }

@@ -66,7 +66,26 @@ def target_for(device: Device, dtype: DType, stored: DType = "float32", compile:
 def transform(
     graph: ProjectionGraph, device: Device = "auto", dtype: DType = "float32", stop_after: str | None = None
 ) -> Rewritten:
-    """The graph as a device would run it, or as it stands after a phase, with the map from old nodes to new."""
+    """The graph as a device would run it, or as it stands after a phase. It needs no weights.
+
+    Args:
+        graph: What a builder gives.
+        device: Any of torch's, or "auto". Kernels are tried on it as they are chosen.
+        dtype: As for `bind`, but "auto" is float32, since there are no weights to ask.
+        stop_after: The last phase to apply, such as "precision". An unknown one is refused with a list of them.
+
+    Returns:
+        The rewritten module as `hir`, and as `nodes` a map from each old node to the new one that holds its value. A
+        node that was fused away has no entry.
+
+    Raises:
+        ConfigError: If the device or the dtype is not supported.
+        GraphError: If the device has no such phase.
+
+    Example:
+        graph = mmproj.build_audio_projection_graph(mmproj.load_config("openai/whisper-tiny"))
+        print(mmproj.transform(graph, "cpu", "bfloat16").hir)
+    """
     return target_for(device, dtype).transform(graph.hir, stop_after)
 
 
@@ -82,7 +101,28 @@ def bind(
 ) -> Plan:
     """Check the weights, compute all that depends on them alone, and return the graph as a callable.
 
-    `outputs` selects among the module's named outputs; what only the others need is neither read nor run.
+    Args:
+        graph: What a builder gives.
+        weights: Tensors by name: an open checkpoint, or a state dict. The plan keeps copies of its own.
+        device: Any of torch's. "auto" is CUDA if that can compute, and else the CPU.
+        dtype: "float32", "bfloat16", "float16" or "int8", which is for CPUs and is lossy. "auto" is the weights' own
+            where the device computes it natively, and else float32.
+        compile: On CUDA, replay captured graphs. Elsewhere, use `torch.compile`.
+        outputs: Names of the graph's outputs; by default the first. What only others need is neither read nor run.
+        stop_after: The last phase of `transform` to apply.
+
+    Returns:
+        A plan, to be called with what `graph_inputs` gives. Threads may share it.
+
+    Raises:
+        CheckpointError: If a weight is missing, quantised or of the wrong shape.
+        ConfigError: If the device or the dtype is not supported.
+        GraphError: If there is no such output or phase.
+
+    Example:
+        checkpoint = mmproj.open_checkpoint("openai/whisper-tiny")
+        run = mmproj.bind(mmproj.build_audio_projection_graph(checkpoint.config), checkpoint)
+        run(*mmproj.graph_inputs(checkpoint.config, "audio", "clip.wav"))
     """
     hir = graph.hir.select(list(graph.hir.outputs)[:1] if outputs is None else outputs)
     return bind_all([hir], weights, device, dtype, compile, stop_after)[0]

@@ -44,7 +44,11 @@ def batches(items: Iterable[T], footprint: Callable[[T], float], capacity: float
 
 
 class Plan:
-    """Call it with the media and the items' sizes. `bind` makes one."""
+    """A graph bound to weights on a device. `bind` makes one; call it with the media and the items' sizes.
+
+    The media are the items' pixels or samples end to end, and the sizes are one row for each item, on the host. A
+    call that does not fit raises GraphError, or MediaError if the model cannot take an item of that size.
+    """
 
     def __init__(
         self,

@@ -16,6 +16,7 @@ from mmproj.runtime.binding import bind
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.fused.products import fused_product, panels
 from mmproj.runtime.cpu.fused.rows import fused_levels
+from mmproj.runtime.cpu.int8 import TOLERANCE as INT8_TOLERANCE
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.plan import Plan
 from mmproj.runtime.proofs import dtype_name, flaws, tolerance_of
@@ -60,6 +61,8 @@ class Timing(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile:
+    """Where a run's time went. `ceiling` is the device's best rate, in FLOP/s."""
+
     hir: Module
     timings: list[Timing]
     ceiling: float
@@ -80,7 +83,23 @@ class Profile:
 
 
 def profile(plan: Plan, media: Tensor, sizes: SizesLike | None = None, runs: int = 3) -> Profile:
-    """Each node's best time in a few runs, beside its matrix products."""
+    """Each node's best time in a few runs, beside the rate at which the device can do matrix products.
+
+    Args:
+        plan: What `bind` gives. It is run node by node, uncompiled, as one batch.
+        media: As the plan takes it.
+        sizes: The items' sizes, unless the graph pins them.
+        runs: How many times to run it.
+
+    Returns:
+        A profile, which prints as a table. Its `timings` give each node's seconds and FLOPs.
+
+    Raises:
+        GraphError: If the media and the sizes do not fit the plan.
+
+    Example:
+        print(mmproj.profile(run, *mmproj.graph_inputs(config, "image", "photo.jpg")))
+    """
     best: dict[Node, float] = {}
 
     def watch(node: Node, compute: Any) -> Tensor:
@@ -96,6 +115,8 @@ def profile(plan: Plan, media: Tensor, sizes: SizesLike | None = None, runs: int
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
+    """How far each node of one binding lies from another's."""
+
     hir: Module
     errors: dict[Node, float]
     """The relative error of each node by itself, in the order of the run."""
@@ -103,6 +124,7 @@ class Comparison:
 
     @property
     def guilty(self) -> Node | None:
+        """The first node whose error is past the tolerance."""
         return next((node for node, error in self.errors.items() if not error <= self.tolerance), None)
 
     def __repr__(self) -> str:
@@ -110,6 +132,10 @@ class Comparison:
         worst = sorted(self.errors, key=lambda node: -self.errors[node])[:5]
         lines = (f"  {self.errors[node]:.1e}  {describe(self.hir, node)}" for node in worst)
         return "\n".join([f"{verdict} off by more than {self.tolerance:.0e}. The largest errors:", *lines])
+
+
+def _tolerance(plan: Plan) -> float:
+    return max(tolerance_of(plan.target.dtype), INT8_TOLERANCE if plan.target.int8 else 0)
 
 
 def compare(
@@ -122,9 +148,27 @@ def compare(
     tolerance: float | None = None,
     **subject: Any,
 ) -> Comparison:
-    """Hold a binding, given by `bind`'s keywords, against another: by default the plain one in float32 on the CPU.
+    """Find the node at which one binding of a graph parts from another.
 
     Each node is fed the reference's values, so an error shows where it arises and not in all that follows.
+
+    Args:
+        graph: What a builder gives.
+        weights: As for `bind`.
+        media: As a plan takes it.
+        sizes: The items' sizes, unless the graph pins them.
+        reference: `bind`'s keywords for the binding that is trusted. By default, plain ops in float32 on the CPU.
+        tolerance: The relative error that a node may have. By default, what rounding to the dtype can explain.
+        subject: `bind`'s keywords for the binding in doubt, such as `device` and `dtype`.
+
+    Returns:
+        A comparison, which prints as a verdict. `guilty` is the first node past the tolerance, or None.
+
+    Raises:
+        MmprojError: Whatever `bind` or a plan raises.
+
+    Example:
+        print(mmproj.compare(graph, checkpoint, *mmproj.graph_inputs(config, "image"), dtype="bfloat16"))
     """
 
     def bound(how: Mapping[str, Any]) -> tuple[Plan, dict[Node, Node]]:
@@ -150,7 +194,7 @@ def compare(
         return wanted.to(result)
 
     plan.step_through(record, media, sizes)
-    references_own = tolerance_of(plan.target.dtype)
+    references_own = _tolerance(plan)
     plan, origins = bound(subject)
     plan.step_through(check, media, sizes)
-    return Comparison(graph.hir, errors, tolerance or max(references_own, tolerance_of(plan.target.dtype)))
+    return Comparison(graph.hir, errors, tolerance or max(references_own, _tolerance(plan)))

@@ -39,6 +39,8 @@ def _fits_a_formula(node: Node) -> bool:
         return arg.dtype in (*floats, torch.uint8) and (arg.shape == node.shape or is_shared)
 
     is_known = node.op in ELEMENTWISE or node.op in (*NORMS, ops.cast)
+    if node.op is ops.gelu and node.operand("x").op is ops.strided_conv:
+        return False  # oneDNN's convolution applies it on the way out
     return is_known and len(node.shape) > 1 and node.dtype in floats and all(map(is_readable, node.args))
 
 
