@@ -99,7 +99,7 @@ def _pictures(model, kinds):
 
     def answer(lm, embedding):
         how = {"max_new_tokens": TOKENS, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
-        return torch.cat(lm.generate(**asked(lm, embedding), **how).logits).argmax(-1)
+        return torch.cat(lm.generate(**asked(lm, embedding), **how, use_cache=True).logits).argmax(-1)
 
     def logits_along(lm, embedding, tokens):
         inputs = asked(lm, embedding)

@@ -1,15 +1,11 @@
-"""Rows of `encoding` on this CPU, held back to what lesser ones have. Each limit needs a process of its own."""
+"""Rows of `encoding` on this CPU, held back to what most laptops have. That needs a process of its own."""
 
 import os
 import subprocess
 import sys
 
 AVX2 = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
-LIMITS = {
-    "With AVX2 alone": AVX2 | {"MMPROJ_INSTRUCTIONS": "avx2"},
-    "With AVX-VNNI": AVX2 | {"MMPROJ_INSTRUCTIONS": "avx_vnni"},
-}
-ROWS = "one tile|whisper-base|12B-it web|E2B-it 28|llava|Qwen3-VL.*video|ASR.*28"
+ROWS = "one tile|whisper-base|Qwen3-VL.*video|ASR.*28"
 
 
 def run(args):
@@ -24,6 +20,5 @@ def run(args):
         "mmproj-int8",
         *["--offline"] * args.offline,
     ]
-    for title, limits in LIMITS.items():
-        print(f"\n{title}:", end=" ", flush=True)
-        subprocess.run(command, env=os.environ | limits, check=True)
+    print("With AVX2 alone:", end=" ", flush=True)
+    subprocess.run(command, env=os.environ | AVX2 | {"MMPROJ_INSTRUCTIONS": "avx2"}, check=True)
