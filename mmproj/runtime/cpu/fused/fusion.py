@@ -14,6 +14,7 @@ from mmproj.hir.node import Args
 from mmproj.runtime.cpu.fused.attention import fused_attention
 from mmproj.runtime.cpu.fused.formulas import NORMS
 from mmproj.runtime.cpu.fused.functions import ELEMENTWISE
+from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
 from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows
 from mmproj.runtime.cpu.fused.trials import is_sound
@@ -38,6 +39,8 @@ def _fits_a_formula(node: Node) -> bool:
         return arg.dtype in (*floats, torch.uint8) and (arg.shape == node.shape or is_shared)
 
     is_known = node.op in ELEMENTWISE or node.op in (*NORMS, ops.cast)
+    if node.op is ops.gelu and node.operand("x").op is ops.strided_conv:
+        return False  # oneDNN's convolution applies it on the way out
     return is_known and len(node.shape) > 1 and node.dtype in floats and all(map(is_readable, node.args))
 
 
@@ -75,6 +78,8 @@ class _Fusion:
         if node in self._formulas:
             formula = self._formula(node, operands := list[Node]())
             return fused_rows(formula, dtype_name(node.dtype), *operands)
+        if node.op is ops.local_attention and node.stage is Stage.RUN:
+            return windowed_attention(*args)
         if node.op is ops.attention and node.stage is Stage.RUN:
             return self._attention(*args)
         return None
