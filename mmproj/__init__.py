@@ -4,7 +4,8 @@ from mmproj.builders import build_audio_projection_graph, build_join_graph, buil
 from mmproj.checkpoint import Checkpoint
 from mmproj.encoding.cache import Cache
 from mmproj.encoding.counting import count_tokens
-from mmproj.encoding.frontend import FrontEnd, load, load_config, load_prompter
+from mmproj.encoding.frontend import FrontEnd
+from mmproj.encoding.loading import load, load_config, load_prompter
 from mmproj.encoding.opening import open_checkpoint
 from mmproj.encoding.stream import AudioStream
 from mmproj.errors import (

@@ -30,7 +30,7 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
     assert "boat" in capsys.readouterr().out.lower()
 
 
-@pytest.mark.parametrize("page", ["encoding", "prompts", "training", "store", "graphs"])
+@pytest.mark.parametrize("page", ["encoding", "prompts", "training", "store", "graphs", "kernels"])
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     """Blocks marked `python` run in order. Those marked `py` are fragments."""
-    assert "mmproj" in run_examples(ROOT / f"docs/{page}.md", tmp_path, monkeypatch)
+    assert run_examples(ROOT / f"docs/{page}.md", tmp_path, monkeypatch).keys() & {"mmproj", "launch"}

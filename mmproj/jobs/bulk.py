@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
-from mmproj.encoding.frontend import FrontEnd, Model, load
+from mmproj.encoding.frontend import FrontEnd
+from mmproj.encoding.loading import Model, load
 from mmproj.errors import ConfigError, StoreError
 from mmproj.jobs.continuing import Maker
 from mmproj.jobs.data_sets import DataSet

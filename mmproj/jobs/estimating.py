@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mmproj import builders, runtime
-from mmproj.encoding.frontend import Model, load_config
 from mmproj.encoding.identity import declared_settings, sizing_settings
+from mmproj.encoding.loading import Model, load_config
 from mmproj.encoding.recipe import Recipe
 from mmproj.encoding.version1 import is_of_version_1
 from mmproj.errors import MediaError, StoreError

@@ -12,7 +12,8 @@ from typing import IO, Any, NamedTuple
 
 from filelock import FileLock
 
-from mmproj.encoding.frontend import FrontEnd, Model, load_prompter
+from mmproj.encoding.frontend import FrontEnd
+from mmproj.encoding.loading import Model, load_prompter
 from mmproj.errors import ConfigError, MediaError, PromptError
 from mmproj.jobs.bulk import Summary, embed, loaded_for
 from mmproj.jobs.data_sets import DataSet, KeyedRow

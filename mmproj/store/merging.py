@@ -13,7 +13,8 @@ from mmproj.plumbing.files import partial_name
 from mmproj.store.index import Index
 from mmproj.store.ledger import locked, writes_to, writing
 from mmproj.store.manifest import Manifest
-from mmproj.store.reader import Store, check_alike, clash
+from mmproj.store.opening import check_alike, clash
+from mmproj.store.reader import Store
 from mmproj.store.shard import SHARDS, Draft, Entry
 from mmproj.store.survey import usable_index
 

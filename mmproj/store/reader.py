@@ -1,16 +1,14 @@
 """A store as a Mapping. Reading needs no model, takes no lock, and writes nothing to the store's folder."""
 
-import heapq
 import os
 import sqlite3
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple
 
 import torch
 
@@ -37,7 +35,7 @@ class Report(NamedTuple):
     damaged: dict[str, str]
 
 
-class _Embeddings(Mapping[str, Embedding]):
+class Embeddings(Mapping[str, Embedding]):
     """What one store and several have in common."""
 
     def export(self, path: str | os.PathLike[str], *, pooled: bool = False, only: Modality | None = None) -> int:
@@ -60,7 +58,7 @@ class _Embeddings(Mapping[str, Embedding]):
         """An embedding's length and layout, with no rows read. Its tensor is on the meta device."""
 
 
-class Store(_Embeddings):
+class Store(Embeddings):
     """Keys, in sorted order, to Embeddings. Items appear as a running job commits them.
 
     `open_store` makes one. It needs no model, and can go to DataLoader workers.
@@ -112,14 +110,14 @@ class Store(_Embeddings):
         return Embedding.of([rows] * location.levels, location.modality, location.layout, *maker)
 
     def _location(self, key: Key) -> tuple[Location, str]:
-        if (entry := self._entry(key)) is None or entry.digest is None:
+        if (entry := self.entry(key)) is None or entry.digest is None:
             raise KeyError(f"{key} failed: {entry.failure}" if entry and entry.failure else key)
         if (found := self._ask(Index.location, entry.digest)) is None:
             raise StoreError(f"the shard that held {key} is lost; run the job again")
         return found
 
-    def _entry(self, key: Key) -> Entry | None:
-        """A file is also found under its path as it was typed, such as ./a.png or ~/a.png."""
+    def entry(self, key: Key) -> Entry | None:
+        """What it knows of a key. A file is also found under its path as it was typed, such as ./a.png or ~/a.png."""
         self._refresh()
         if (entry := self._ask(Index.entry, key_text(key))) is None and isinstance(key, str | os.PathLike):
             entry = self._ask(Index.entry, key_text(Path(os.path.expanduser(key))))  # noqa: PTH111
@@ -127,7 +125,7 @@ class Store(_Embeddings):
         return entry
 
     def __contains__(self, key: Any) -> bool:
-        return (entry := self._entry(key)) is not None and entry.digest is not None
+        return (entry := self.entry(key)) is not None and entry.digest is not None
 
     def __iter__(self) -> Iterator[str]:
         self._refresh()
@@ -174,7 +172,7 @@ class Store(_Embeddings):
         """
         named = [keys] if isinstance(keys, str | int | os.PathLike) else list(keys)
         with editing(self.folder) as ledger:
-            entries = list(map(self._entry, named))
+            entries = list(map(self.entry, named))
             for key, entry in zip(named, entries, strict=True):
                 if entry is None or not (entry.digest or entry.failure):
                     raise StoreError(f"{self.folder} has no key {str(key)!r}; nothing was removed")
@@ -210,95 +208,3 @@ class Store(_Embeddings):
 
     def __repr__(self) -> str:
         return f"<Store of {len(self)} embeddings by {self.manifest.model} in {self.folder}>"
-
-
-class Stores(_Embeddings):
-    """Several stores of one model and settings, read as one. `open_store` makes it.
-
-    Attributes:
-        stores: Each of them.
-
-    Raises:
-        StoreError: For a key that has different embeddings in two of them.
-    """
-
-    def __init__(self, folders: Sequence[Path]) -> None:
-        check_alike(folders)
-        self.stores = list(map(Store, folders))
-
-    @property
-    def failures(self) -> dict[str, str]:
-        """The keys that gave no embedding in any of them, each with the cause."""
-        return {key: cause for store in self.stores for key, cause in store.failures.items() if key not in self}
-
-    def _holder(self, key: Key) -> Store:
-        entries = [(store, entry) for store in self.stores if (entry := store._entry(key))]
-        holders = {entry.digest: store for store, entry in entries if entry.digest}
-        if len(holders) > 1:
-            raise clash(str(key), [store.folder for store in holders.values()])
-        return [*holders.values(), *(store for store, entry in entries if entry.failure), *self.stores][0]
-
-    def __getitem__(self, key: Key) -> Embedding:
-        return self._holder(key)[key]
-
-    def outline(self, key: Key) -> Embedding:
-        """An embedding's length and layout, with no rows read. Its tensor is on the meta device."""
-        return self._holder(key).outline(key)
-
-    def __contains__(self, key: Any) -> bool:
-        return any(key in store for store in self.stores)
-
-    def __iter__(self) -> Iterator[str]:
-        return (key for key, _ in groupby(heapq.merge(*self.stores)))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self)
-
-    def __repr__(self) -> str:
-        return f"<{len(self.stores)} stores by {self.stores[0].manifest.model}>"
-
-
-def check_alike(folders: Sequence[Path]) -> None:
-    """Refuse stores whose embeddings are not made in the same way."""
-    if not folders:
-        raise StoreError("no store was given")
-    described = (Manifest.read(folder) for folder in folders)
-    first, *others = ({"fingerprint": m.fingerprint, "storage": m.storage, **m.settings} for m in described)
-    for folder, other in zip(folders[1:], others, strict=True):
-        if key := next((key for key in first | other if first.get(key) != other.get(key)), None):
-            raise StoreError(
-                f"{folders[0]} and {folder} are of different {'models' if key == 'fingerprint' else 'settings'}: "
-                f"{key} is {first.get(key)!r} in one and {other.get(key)!r} in the other"
-            )
-
-
-def clash(key: str, folders: Sequence[Path]) -> StoreError:
-    return StoreError(f"{key!r} has different embeddings in {folders[0]} and {folders[-1]}; remove it from one")
-
-
-Folder = str | os.PathLike[str]
-
-
-@overload
-def open_store(folder: Folder) -> Store: ...
-@overload
-def open_store(folder: Folder | Iterable[Folder], *others: Folder) -> Store | Stores: ...
-def open_store(folder: Folder | Iterable[Folder], *others: Folder) -> Store | Stores:
-    """A store, or several as one, as a Mapping of key to Embedding.
-
-    Args:
-        folder: What `embed` was given as `out`, or a list of such folders.
-        others: More of them.
-
-    Raises:
-        StoreError: If a folder holds no store, or they are of different models or settings.
-
-    Example:
-        store = mmproj.open_store("embeddings")
-        store["photos/cat.jpg"].tensor, store.failures
-    """
-    is_one = isinstance(folder, str | os.PathLike)
-    folders = [
-        Path(each).expanduser() for each in (*([folder] if isinstance(folder, str | os.PathLike) else folder), *others)
-    ]
-    return Store(folders[0]) if is_one and not others else Stores(folders)

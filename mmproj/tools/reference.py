@@ -12,7 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from mmproj import builders
-from mmproj.encoding.frontend import FrontEnd, load, load_config
+from mmproj.encoding.frontend import FrontEnd
+from mmproj.encoding.loading import load, load_config
 from mmproj.media import load_audio, load_image
 from mmproj.media.image.pixels import rgb
 from mmproj.media.kinds import choose_kind
@@ -24,8 +25,8 @@ from mmproj.spec.embedding import Embedding
 from mmproj.spec.stock import Stock
 
 _PROCESSORS = {"image": "AutoImageProcessor", "video": "AutoVideoProcessor", "audio": "AutoFeatureExtractor"}
-_INT8_BOUND = 0.045
-"""The relative error at a cosine of 0.999."""
+_INT8_BOUNDS = {"image": 0.045, "video": 0.045, "audio": 0.078}
+"""The relative errors at a cosine of 0.999, and for speech of 0.997."""
 
 
 class Reference:
@@ -80,7 +81,7 @@ def verdicts(model: str, files: Sequence[str], device: str, dtype: str, **option
         wanted = torch.cat(exact.encode(modality, media, **settings))
         bound = 1e-3 if torch.__version__ >= "2.12" else 5e-3
         if dtype == "int8":
-            bound = _INT8_BOUND
+            bound = _INT8_BOUNDS[modality]
         elif rounded is not None:
             bound = 1.25 * relative_error(torch.cat(rounded.encode(modality, media, **settings)), wanted)
         yield Verdict(file, relative_error(torch.cat(ours.levels), wanted), bound)

@@ -22,10 +22,6 @@ from mmproj.hir import Node, Op, ops
 from mmproj.spec.config import Settings
 from mmproj.spec.stock import Stock
 
-_DELICATE_BLOCKS = {4: 3, 6: 4, 12: 7, 24: 12, 32: 28}
-"""In Whisper a few tokens of silence grow values hundreds of times the usual size, and slight rounding can make other
-tokens do so instead. For each depth of OpenAI's models, these are the blocks that must be exact to prevent that."""
-
 
 class Speech(NamedTuple):
     width: int
@@ -89,8 +85,6 @@ class Speech(NamedTuple):
         x = x.to(torch.float32)  # a few channels of the residual grow huge, and 16 bits would round the rest away
         for number in range(self.depth):
             x = block(x, w["layers"][number])
-            if whisper and number + 1 == _DELICATE_BLOCKS.get(self.depth, self.depth):
-                x = ops.delicate(x)
         return x
 
 

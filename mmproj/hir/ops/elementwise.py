@@ -94,7 +94,7 @@ def clamp(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> T
 
 @op(_floats, reach=row_by_row)
 def delicate(x: Tensor) -> Tensor:
-    """x itself. It marks a value that is sensitive to rounding, so that int8 leaves all before it in float32."""
+    """x itself. Graphs that 0.1.0 saved may hold it."""
     return x
 
 
