@@ -157,14 +157,15 @@ def test_bad_rows_are_reported_by_number_and_left_out(front, precompute, folder,
         "this model takes image": {"messages": chat("<audio>"), "audios": ["a.wav"]},
         "its 'pic' seems to hold media": {"messages": chat("What?"), "pic": "photos/0.png"},
         'no "messages"': {"image": "photos/0.png"},
+        "is from 'robot'": {"conversations": [{"from": "robot", "value": "What?"}]},
         "must be a list": {"messages": "What?"},
     }
     (folder / "a.jsonl").write_text(lines([good, *bad.values()]) + '\n{"cut": \n[1]\n' + lines([good]))
     rows, _, failures = precompute(folder / "a.jsonl")
-    assert list(rows["row_number"]) == [0, 15] and list(failures) == list(range(1, 15))
-    for cause, found in zip([*bad, "line 15 is not JSON", "not a JSON object"], failures.values(), strict=True):
+    assert list(rows["row_number"]) == [0, 16] and list(failures) == list(range(1, 16))
+    for cause, found in zip([*bad, "line 16 is not JSON", "not a JSON object"], failures.values(), strict=True):
         assert cause in found
-    with pytest.warns(UserWarning, match=r"14 of 16 rows are left out:\nrow 1: .*gone\.png: missing"):
+    with pytest.warns(UserWarning, match=r"15 of 17 rows are left out:\nrow 1: .*gone\.png: missing"):
         mmproj.precompute(front(SMALL), folder / "a.jsonl", out)
     (folder / "a.jsonl").write_text(lines([good]))
     with warnings.catch_warnings(action="error"):

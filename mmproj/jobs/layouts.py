@@ -20,6 +20,7 @@ _TEXT_ROLES = ("messages", "prompt", "completion")
 _MEDIA_ROLES: dict[str, Modality] = {"images": "image", "audios": "audio", "videos": "video"}
 _CONVERSATIONS = ("messages", "conversations", "conversation")
 _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "observation": "tool"}
+_SPEAKERS |= {role: role for role in ("system", "user", "assistant", "tool")}
 _TAG = re.compile(r"\n<(image|audio|video)>\s*\Z|<(image|audio|video)>\n?")
 """Many data sets put a line break between a tag and its text. A chat template adds its own."""
 
@@ -130,8 +131,9 @@ def _turns(value: Any, role: str) -> list[Any]:
     for at, turn in enumerate(turns):
         turn = {key: each for key, each in turn.items() if each is not None}
         if "from" in turn:
-            speaker = str(turn.pop("from")).lower()
-            turn |= {"role": _SPEAKERS.get(speaker, speaker), "content": turn.pop("value", None)}
+            if (speaker := str(turn.pop("from")).strip().lower()) not in _SPEAKERS:
+                raise PromptError(f"turn {at} is from {speaker!r}, which is none of {', '.join(_SPEAKERS)}")
+            turn |= {"role": _SPEAKERS[speaker], "content": turn.pop("value", None)}
         turns[at] = turn
     return turns
 
