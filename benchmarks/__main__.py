@@ -13,7 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import torch
 import transformers
 
-from benchmarks import encoding, fidelity, interfaces, modest, scale, streaming
+from benchmarks import encoding, fidelity, interfaces, modest, scale, streaming, training
 from benchmarks.peers import PEERS
 
 SECTIONS = {
@@ -26,6 +26,7 @@ SECTIONS = {
     "bulk": interfaces.bulk,
     "scale": scale.run,
     "streaming": streaming.run,
+    "training": training.run,
     "fidelity": fidelity.run,
 }
 
