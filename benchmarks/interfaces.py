@@ -98,7 +98,7 @@ def _prepare(name, args):
         return model.get_image_features(inputs["pixel_values"].to(args.device))
 
     label = f"`prepare`, messages to ids and embeddings: {name.partition('/')[2]}"
-    _versus(label, theirs, partial(front.prepare, messages), device=args.device)
+    _versus(label, theirs, partial(front.prepare, messages, files=True), device=args.device)
 
 
 @torch.no_grad()
