@@ -83,8 +83,10 @@ def recordings(tmp_path_factory):
 @pytest.mark.parametrize(
     ("name", "tokens"), [("gemma4_unified", 90_000), ("gemma4", 90_000), ("whisper", 180_000), ("qwen3_asr", 46_800)]
 )
-def test_the_memory_for_an_hour_of_audio_grows_only_with_its_output(tiny, recordings, name, tokens):
+def test_the_memory_for_an_hour_of_audio_grows_only_with_its_output(tiny, recordings, monkeypatch, name, tokens):
     """Its samples alone would take 230 MB, and its embedding takes about 20."""
+    # glibc's caches of small blocks keep some freed batches apart. That adds a bounded, erratic amount to the peak.
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0")
     setup = f"front = mmproj.load({str(tiny(name))!r}, device='cpu')"
     results, megabytes = capped(setup, *(f"len(front.encode_audio({path!r}))" for path in recordings))
     assert results[1] == str(tokens) and megabytes[1] - megabytes[0] < 80

@@ -136,8 +136,11 @@ def test_media_beside_the_text_are_placed(front):
         ({"messages": [*user("What?"), ANSWER], "image_path": "a.png"}, "'image_path' would be left out"),
         ({"messages": user("What?"), "tools": '[{"name": "f"}]'}, "tools= would be ignored"),
         ({"messages": user(text("What?") | {"image": PNG})}, "has 'image', which would be ignored"),
-        ({"messages": [*user("What?"), ANSWER | {"weight": 0}]}, "has 'weight', which this chat template would ignore"),
-        ({"conversations": []}, 'it has no "messages", only .conversations.'),
+        (
+            {"messages": [*user("What?"), ANSWER | {"weight": 0.5}]},
+            "has 'weight', which this chat template would ignore",
+        ),
+        ({"conversations": []}, 'it has no "messages", .* only .conversations.'),
         ({"messages": user("What?")}, "has no token to learn"),
         ({"messages": [*user("What?"), ANSWER, *user("And?"), ANSWER | {"role": "gpt"}]}, "role 'gpt' would get no"),
         ({"messages": [*user("What?" * 20), ANSWER]}, "has no token to learn"),

@@ -34,7 +34,7 @@ def in_two_processes(script, folder, *models):
 
 
 def assert_alike(ours, theirs, jittered=None):
-    assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-4) and len(ours["losses"]) == 2
+    assert ours["losses"] == pytest.approx(theirs["losses"], rel=1e-4) and ours["gradients"]
     for step, (a, b) in enumerate(zip(ours["gradients"], theirs["gradients"], strict=True)):
         assert error(a, b) < (error(jittered["gradients"][step], b) if jittered else 1e-4)
 

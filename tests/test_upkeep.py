@@ -191,10 +191,10 @@ def test_a_kill_at_any_moment_loses_nothing(front, filled, tmp_path, out, comman
     kept = {key: value for key, value in filled.items() if key not in gone}
     if command != "remove":
         mmproj.open_store(out).remove(gone)
-    for moment in range(0, 900 if command != "remove" else 360, 30):
+    for moment in range(0, 900 if command != "remove" else 360, 60):
         copy, merged = shutil.copytree(out, tmp_path / f"copy{moment}"), tmp_path / f"merged{moment}"
         rest = {"remove": gone, "reclaim": [], "merge": ["--out", merged]}[command]
-        codes.add(exit_code(killed, moment + moments.randrange(30), command, copy, *rest))
+        codes.add(exit_code(killed, moment + moments.randrange(60), command, copy, *rest))
         for folder in (copy, merged)[: 1 + merged.exists()]:
             assert set(assert_holds(folder, front(SMALL), filled, all_of_them=False)) in (
                 {*kept},

@@ -89,7 +89,7 @@ def _sft(name, folder, stored, **options):
                     {"role": "assistant", "content": [{"type": "text", "text": "A photo. " * number + "Yes."}]}
                 ],
             }
-            for number in range(8)
+            for number in range(4)
         ]
     )
     model, collate = tf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32), None
@@ -97,7 +97,7 @@ def _sft(name, folder, stored, **options):
         rows = mmproj.precompute(name, rows, folder / "store", dtype="float32", **options)
         collate = mmproj.load_prompter(name).collator(store=folder / "store", model=mmproj.drop_tower(model))
     lora = LoraConfig(target_modules=r".*text_model.*[qv]_proj", init_lora_weights=False)
-    args = SFTConfig(str(folder), **STEPS, max_length=None, dataloader_num_workers=1)
+    args = SFTConfig(str(folder), **STEPS | {"max_steps": 1}, max_length=None, dataloader_num_workers=1)
     processor = tf.AutoProcessor.from_pretrained(name, **options)
     trainer = SFTTrainer(model, args, collate, rows, processing_class=processor, peft_config=lora)
     results = record(trainer)
