@@ -44,9 +44,7 @@ class GridHandoff(Handoff):
         return torch.cat([*parts, following + torch.arange(length - done).expand(3, -1)], dim=1)
 
     def vllm_item(self, embedding: Embedding) -> dict[str, Tensor]:
-        """Further levels lie beside the main one."""
-        facts = {key: values[0] for key, values in self.item_inputs([embedding]).items()}
-        return {f"{embedding.modality}_embeds": torch.cat(embedding.levels, dim=1).cpu(), **facts}
+        return {f"{embedding.modality}_embeds": embedding.side_by_side, **self.vllm_facts(embedding)}
 
     def vllm_items(self, items: Sequence[Any]) -> dict[str, Any]:
         fields = super().vllm_items(items)

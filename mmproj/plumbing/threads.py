@@ -41,10 +41,10 @@ class _Room:
             self._changed.notify_all()
 
 
-def ahead(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
+def ahead(work: Callable[[A], B], items: Iterable[A], workers: int = WORKERS) -> Iterator[B]:
     """`map`, with the next few results computed while the caller uses this one."""
     pending: deque[Future[B]] = deque()
-    pool, room = ThreadPoolExecutor(WORKERS, thread_name_prefix="mmproj"), _Room()
+    pool, room = ThreadPoolExecutor(workers, thread_name_prefix="mmproj"), _Room()
 
     def run(number: int, item: A) -> B:
         _worker.reserve = partial(room.reserve, number)
@@ -58,7 +58,7 @@ def ahead(work: Callable[[A], B], items: Iterable[A]) -> Iterator[B]:
     try:
         for number, item in enumerate(items):
             pending.append(pool.submit(run, number, item))
-            if len(pending) > 2 * WORKERS:
+            if len(pending) > 2 * workers:
                 yield take()
         while pending:
             yield take()

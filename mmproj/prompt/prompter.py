@@ -111,7 +111,7 @@ class Prompter:
         answers = chat.answers(rendered, continue_final_message or not opens, unlearnt) if answers_only else ()
         ids, items, chosen = writer.write(rendered.text, outlines, answers)
         unexpanded = torch.tensor(writer.vocabulary.encode(rendered.text).ids) if items else ids
-        prompt = Prompt(ids, items, self._lm, unexpanded, chosen if answers_only else None)
+        prompt = Prompt(ids, items, self.lm, unexpanded, chosen if answers_only else None)
         if max_length is not None and truncate is not None:
             prompt = prompt.truncated(max_length, truncate)
         elif max_length is not None and len(prompt) > max_length:
@@ -151,7 +151,7 @@ class Prompter:
         opened = store if store is None or isinstance(store, Mapping) else open_store(store)
         if short_logits and model is None:
             raise PromptError("short_logits is a matter of the model's keywords, so it needs model=")
-        keywords = None if model is None else training_keywords(model, self._lm, short_logits)
+        keywords = None if model is None else training_keywords(model, self.lm, short_logits)
         return Collator(self, padding_side, options, None if opened is None else opened.__getitem__, keywords)
 
     def for_decoder(self, clips: Embedding | Sequence[Embedding], model: Any) -> dict[str, Any]:
@@ -187,17 +187,17 @@ class Prompter:
         if ids.ndim != 1:
             raise PromptError(f"the ids must be those of one prompt, [tokens], not {list(ids.shape)}")
         for number, embedding in enumerate(embeddings):
-            self._check(Media(embedding.modality, embedding, f"embedding {number}"))
+            self.check(embedding, f"embedding {number}")
         items = []
-        for token in set(self._lm.tokens.values()):
-            own = [each for each in embeddings if self._lm.tokens[each.modality] == token]
+        for token in set(self.lm.tokens.values()):
+            own = [each for each in embeddings if self.lm.tokens[each.modality] == token]
             places, lengths = (ids == token).nonzero().flatten(), [len(each) for each in own]
             if len(places) != sum(lengths):
                 raise PromptError(f"the ids hold {len(places)} of placeholder {token}, for items of {lengths} rows")
             items += [
                 _placed(each, positions.numpy()) for each, positions in zip(own, places.split(lengths), strict=False)
             ]
-        return Prompt(ids, tuple(sorted(items, key=lambda item: item.span.start)), self._lm)
+        return Prompt(ids, tuple(sorted(items, key=lambda item: item.span.start)), self.lm)
 
     def splice(self, input_ids: Tensor, text_embeddings: Tensor, embeddings: Sequence[Embedding]) -> Tensor:
         """Text embeddings, [tokens, width] or [batch, tokens, width], with the items' rows in their places."""
@@ -214,7 +214,11 @@ class Prompter:
         """The messages for vLLM's chat API, with embeddings in the place of their media."""
         plain, media = split(messages, {}, Access(files, fetch is True), self.modalities)
         self._outlines(media)
-        return vllm_messages(self._lm, plain, self._embeddings(media))
+        return vllm_messages(self.lm, plain, self._embeddings(media))
+
+    def check(self, embedding: Embedding, name: str = "the embedding") -> None:
+        """Raise PromptError, with this name in it, unless this model made the embedding."""
+        self._check(Media(embedding.modality, embedding, name))
 
     def _check(self, media: Media) -> None:
         modality, source, place = media.modality, media.source, media.place
@@ -276,7 +280,8 @@ class Prompter:
         return Writer(self.checkpoint, partial(self._dialect, self.config), self.modalities)
 
     @cached_property
-    def _lm(self) -> Lm:
+    def lm(self) -> Lm:
+        """What is known of the LM that its prompts are for."""
         dialect = self._writer.dialect
         tokens = {name: each.token for name, each in dialect.placeholders.items()}
         return Lm(

@@ -61,6 +61,7 @@ class Embedding:
         pieces: The tiles, thumbnails or frames that the model saw, in order.
         size: The height and width of the picture or video, before any resizing.
         settings: Those of the front end that made it.
+        address: For a store's outline, which has no rows: what finds them in that store.
     """
 
     tensor: Tensor
@@ -74,6 +75,7 @@ class Embedding:
     pieces: tuple[Piece, ...] = ()
     size: tuple[int, int] | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
+    address: str = ""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Embedding":
         """With `change` applied to every level, as in `embedding.map(torch.Tensor.cpu)`."""
@@ -97,14 +99,18 @@ class Embedding:
         Args:
             file: A path, which is replaced whole or not at all, or a file object.
         """
+        with atomically(Path(file).expanduser()) if isinstance(file, str | os.PathLike) else nullcontext(file) as out:
+            out.write(self.to_bytes())
+
+    def to_bytes(self) -> bytearray:
+        """What `save` writes."""
         described: dict[str, Any] = {"version": _VERSION, "modality": self.modality, "layout": self.layout}
         described |= {"fingerprint": self.fingerprint, "settings": dict(self.settings)}
         names = ["embedding", *(f"deepstack.{number}" for number in range(len(self.deepstack)))]
         levels = (level.detach().to("cpu", copy=True).contiguous() for level in self.levels)
         metadata = {"format": "pt", _FORMAT: json.dumps(described), **checksums.BLANK}
         checksums.fill_in(content := bytearray(safetensors.torch.save(dict(zip(names, levels, strict=True)), metadata)))
-        with atomically(Path(file).expanduser()) if isinstance(file, str | os.PathLike) else nullcontext(file) as out:
-            out.write(content)
+        return content
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -130,6 +136,11 @@ class Embedding:
     def levels(self) -> tuple[Tensor, ...]:
         """`tensor`, and then those of `deepstack`."""
         return self.tensor, *self.deepstack
+
+    @property
+    def side_by_side(self) -> Tensor:
+        """All levels as one tensor on the host, [tokens, levels * width], as vLLM holds them."""
+        return torch.cat(self.levels, dim=1).cpu()
 
     @property
     def by_piece(self) -> Tensor:

@@ -57,6 +57,14 @@ class Handoff:
         """The position ids of a prompt in which these runs of tokens are rows of these items."""
         return torch.arange(length)
 
+    def vllm_facts(self, embedding: Embedding) -> dict[str, Tensor]:
+        """What vLLM's model must know of one item besides its rows, to give them positions."""
+        return {key: values[0] for key, values in self.item_inputs([embedding]).items()}
+
+    def vllm_lead(self, embedding: Embedding) -> int:
+        """How many tokens before an item's first row vLLM's model counts as the item's."""
+        return 0
+
     def vllm_item(self, embedding: Embedding) -> VllmItem | None:
         """One item as vLLM's media input takes it. None if that takes no embeddings for this model."""
         return None

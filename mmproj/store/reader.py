@@ -107,7 +107,16 @@ class Store(Embeddings):
         location, shard = self._location(key)
         rows = torch.empty((location.tokens, *self._shard(shard).places[location.modality][1]), device="meta")
         maker = self.manifest.fingerprint, self.manifest.settings
-        return Embedding.of([rows] * location.levels, location.modality, location.layout, *maker)
+        outline = Embedding.of([rows] * location.levels, location.modality, location.layout, *maker)
+        return replace(outline, address=f"{location.id}/{location.crc32}")
+
+    def at(self, address: str) -> Embedding | None:
+        """The embedding whose outline has this address. None if it is not here, or its rows are now others."""
+        self._refresh()
+        digest, _, checksum = address.rpartition("/")
+        if (found := self._ask(Index.location, digest)) is None or str(found[0].crc32) != checksum:
+            return None
+        return self._shard(found[1]).embedding(found[0], self.manifest.fingerprint, self.manifest.settings)
 
     def _location(self, key: Key) -> tuple[Location, str]:
         if (entry := self.entry(key)) is None or entry.digest is None:

@@ -95,9 +95,13 @@ class _Handoff(GridHandoff):
             return super().encoder_output(embeddings)
         return BaseModelOutputWithDeepstackFeatures(pooler_output=self.pooled(embeddings), deepstack_features=levels)
 
-    def vllm_item(self, embedding: Embedding) -> dict[str, Tensor]:
+    def vllm_facts(self, embedding: Embedding) -> dict[str, Tensor]:
         times = {"timestamps": torch.tensor(self.piece_times(embedding), dtype=torch.float64)}
-        return super().vllm_item(embedding) | (times if embedding.modality == "video" else {})
+        return super().vllm_facts(embedding) | (times if embedding.modality == "video" else {})
+
+    def vllm_lead(self, embedding: Embedding) -> int:
+        """It finds each piece of a video by its opening delimiter."""
+        return int(embedding.modality == "video")
 
     def vllm_items(self, items: Sequence[Any]) -> dict[str, Any]:
         """Videos differ in their count of times, so those stay a list."""
