@@ -1,13 +1,11 @@
 """A loaded front end: the place where a checkpoint, its graphs, the runtime, media and prompts meet."""
 
 import json
-import math
 import traceback
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, overload
+from typing import Any
 
 import torch
 
@@ -15,6 +13,7 @@ from mmproj import builders, runtime
 from mmproj.checkpoint import Checkpoint
 from mmproj.encoding.batcher import Batcher, Task
 from mmproj.encoding.cache import Cache
+from mmproj.encoding.calls import EncodingCalls, Request
 from mmproj.encoding.identity import sizing_settings
 from mmproj.encoding.pipeline import Pipeline, check_finite
 from mmproj.encoding.recipe import Recipe
@@ -22,28 +21,13 @@ from mmproj.encoding.stream import AudioStream
 from mmproj.encoding.version1 import Version1
 from mmproj.errors import MediaError, NonFiniteError
 from mmproj.hir.passes.pulsing import pulse
-from mmproj.media import AudioSource, ImageSource, TimeRange, VideoSource, pages_of
 from mmproj.media.digests import digested
-from mmproj.media.documents import Pages
-from mmproj.media.source import blaming, name_of
 from mmproj.plumbing.threads import ahead
-from mmproj.prompt import Prompter
-from mmproj.prompt.parts import Media
 from mmproj.prompt.towers import TowerSample
 from mmproj.spec.config import Config, Modality
-from mmproj.spec.embedding import Embedding
 
 
-@dataclass
-class _Request(Task):
-    """One source of a call."""
-
-    source: object
-    name: str
-    cache_key: Hashable = None
-
-
-class FrontEnd(Prompter):
+class FrontEnd(EncodingCalls):
     """Turns media into an LM's embeddings, and messages into its prompts. `load` makes one; threads may share it.
 
     Attributes:
@@ -76,116 +60,6 @@ class FrontEnd(Prompter):
         self.dtype: torch.dtype = first.plan.target.dtype
         self.settings: dict[str, Any] = dict(first.settings)
 
-    @overload
-    def encode_image(self, source: ImageSource, *, return_exceptions: Literal[False] = False) -> Embedding: ...
-    @overload
-    def encode_image(self, source: list[Any], *, return_exceptions: Literal[False] = False) -> list[Embedding]: ...
-    @overload
-    def encode_image(self, source: Any, *, pages: Pages | None = None, return_exceptions: bool = False) -> Any: ...
-    def encode_image(self, source: Any, *, pages: Pages | None = None, return_exceptions: bool = False) -> Any:
-        """A picture's Embedding.
-
-        Args:
-            source: A path, bytes, a file object, a PIL image, an array or a tensor. A list gives a list.
-            pages: For one PDF or TIFF: "all", or the numbers of some, counted from 1. It gives a list.
-            return_exceptions: Give an item's error in the place of its embedding, and encode the others.
-
-        Raises:
-            MediaError: If an item cannot be read, or the model cannot take it.
-            NonFiniteError: If a result holds inf or NaN.
-            ConfigError: If the model takes no image.
-
-        Example:
-            front.encode_image("photo.jpg").tensor  # [tokens, width]
-            front.encode_image("report.pdf", pages=range(1, 4))
-        """
-        sources = source if pages is None else pages_of(source, pages)
-        return self.encode("image", sources, return_exceptions=return_exceptions)
-
-    @overload
-    def encode_audio(
-        self,
-        source: AudioSource,
-        *,
-        start: float = 0.0,
-        end: float = math.inf,
-        return_exceptions: Literal[False] = False,
-    ) -> Embedding: ...
-    @overload
-    def encode_audio(
-        self, source: list[Any], *, start: float = 0.0, end: float = math.inf, return_exceptions: Literal[False] = False
-    ) -> list[Embedding]: ...
-    @overload
-    def encode_audio(
-        self, source: Any, *, start: float = 0.0, end: float = math.inf, return_exceptions: bool = False
-    ) -> Any: ...
-    def encode_audio(
-        self, source: Any, *, start: float = 0.0, end: float = math.inf, return_exceptions: bool = False
-    ) -> Any:
-        """The Embedding of a recording, or of a video's sound.
-
-        Args:
-            source: A path, bytes, a file object or (samples, sample_rate). A list gives a list.
-            start, end: Take only the part between these seconds, of each item.
-            return_exceptions: Give an item's error in the place of its embedding, and encode the others.
-
-        Raises:
-            MediaError: If an item cannot be read, or the model cannot take it.
-            NonFiniteError: If a result holds inf or NaN.
-            ConfigError: If the model takes no audio.
-
-        Example:
-            front.encode_audio(["a.flac", (samples, 44_100)])
-        """
-        return self.encode("audio", _within(source, start, end), return_exceptions=return_exceptions)
-
-    @overload
-    def encode_video(
-        self,
-        source: VideoSource,
-        *,
-        start: float = 0.0,
-        end: float = math.inf,
-        return_exceptions: Literal[False] = False,
-    ) -> Embedding: ...
-    @overload
-    def encode_video(
-        self, source: list[Any], *, start: float = 0.0, end: float = math.inf, return_exceptions: Literal[False] = False
-    ) -> list[Embedding]: ...
-    @overload
-    def encode_video(
-        self, source: Any, *, start: float = 0.0, end: float = math.inf, return_exceptions: bool = False
-    ) -> Any: ...
-    def encode_video(
-        self, source: Any, *, start: float = 0.0, end: float = math.inf, return_exceptions: bool = False
-    ) -> Any:
-        """The Embedding of a video's pictures, sampled as the model's makers sample them.
-
-        Args:
-            source: A path, bytes, a file object or (frames, frames_per_second). A list gives a list.
-            start, end: Take only the part between these seconds, of each item.
-            return_exceptions: Give an item's error in the place of its embedding, and encode the others.
-
-        Raises:
-            MediaError: If an item cannot be read, or the model cannot take it.
-            NonFiniteError: If a result holds inf or NaN.
-            ConfigError: If the model takes no video.
-
-        Example:
-            front.encode_video("film.mp4", start=60, end=90).times  # of each sampled frame, from the start
-        """
-        return self.encode("video", _within(source, start, end), return_exceptions=return_exceptions)
-
-    def encode(self, modality: Modality, source: Any, *, return_exceptions: bool = False) -> Any:
-        """`encode_image`, `encode_audio` or `encode_video`, by the modality's name."""
-        pipeline, is_list = self.pipeline(modality), isinstance(source, list)
-        requests = [
-            _Request(each, f"item {at} ({name_of(each)})" if is_list else name_of(each), pipeline=pipeline)
-            for at, each in enumerate(source if is_list else [source])
-        ]
-        results = self._results(requests, return_exceptions)
-        return results if is_list else results[0]
-
     def stream_audio(self, rate: int) -> AudioStream:
         """A stream for one clip whose chunks come at this sample rate.
 
@@ -216,77 +90,71 @@ class FrontEnd(Prompter):
                 pipelines[modality] = Pipeline(recipe, alone.plans, self.fingerprint, settings)
         return pipelines
 
-    def _pipeline_for(self, media: Media) -> Pipeline:
-        return self.pipeline(media.modality, media.is_alone)
+    def _recipe(self, modality: Modality, is_alone: bool) -> Recipe:
+        return self.pipeline(modality, is_alone).recipe
 
-    def _outline(self, media: Media) -> Embedding:
-        with blaming(media.name):
-            return self._pipeline_for(media).outline(media.source)
-
-    def _encode_media(self, media: Sequence[Media]) -> list[Embedding]:
-        return self._results([_Request(each.source, each.name, pipeline=self._pipeline_for(each)) for each in media])
-
-    def _results(self, requests: Sequence[_Request], return_exceptions: bool = False) -> list[Any]:
-        def fail(request: _Request, error: Exception) -> None:
+    def _results(self, requests: Sequence[Request], return_exceptions: bool = False) -> list[Any]:
+        def fail(task: Work, error: Exception) -> None:
             if isinstance(error, MediaError):
-                cause, error = error, MediaError(f"{request.name}: {error}")
+                cause, error = error, MediaError(f"{task.request.name}: {error}")
                 error.__cause__ = cause.__cause__
             if not return_exceptions:
                 raise error
             # Its frames would keep the item's pixels alive for as long as the caller keeps the list.
             for each in filter(None, (error, error.__cause__)):
                 traceback.clear_frames(each.__traceback__)
-            request.embedding, request.error = None, error
+            task.embedding, task.error = None, error
 
-        def decoded(request: _Request) -> _Request:
+        def decoded(task: Work) -> Work:
             try:
-                self._decode(request)
+                task.decode()
             except Exception as error:
-                fail(request, error)
-            return request
+                fail(task, error)
+            return task
 
-        work = (ahead if len(requests) > 1 else map)(decoded, requests)
+        tasks = [Work(self, request) for request in requests]
+        ready = (ahead if len(tasks) > 1 else map)(decoded, tasks)
         fresh = []
-        for request in chain.from_iterable(Batcher().run(each for each in work if each.item)):
-            if request.error is None:
-                fresh.append(request)
+        for task in chain.from_iterable(Batcher().run(each for each in ready if each.item)):
+            if task.error is None:
+                fresh.append(task)
             else:
-                fail(request, request.error)
-        for request in fresh:  # only now, since it waits for the device
-            assert request.embedding is not None
+                fail(task, task.error)
+        for task in fresh:  # only now, since it waits for the device
             try:
-                check_finite(request.embedding.levels, request.name)
-                if self._cache is not None:
-                    self._cache.put(request.cache_key, request.embedding)
+                task.finish()
             except NonFiniteError as error:
-                fail(request, error)
-        return [request.error or request.embedding for request in requests]
-
-    def _decode(self, request: _Request) -> None:
-        """Unless the cache has its embedding."""
-        pipeline, source = request.pipeline, request.source
-        assert pipeline is not None
-        if self._cache is not None:
-            digest, source = digested(source, modality := pipeline.recipe.modality)
-            request.cache_key = digest, modality, self.fingerprint, json.dumps(pipeline.settings), self.device
-            request.embedding = self._cache.get(request.cache_key)
-        if request.embedding is None:
-            request.item = pipeline.decode(source)
-
-    def __copy__(self, memo: object = None) -> "FrontEnd":
-        """It never changes, so it is its own copy."""
-        return self
-
-    __deepcopy__ = __copy__
+                fail(task, error)
+        return [task.error or task.embedding for task in tasks]
 
     def __repr__(self) -> str:
         modalities = ", ".join(self.modalities)
         return f"<FrontEnd {self.config.model_type} for {modalities}: {self.settings['dtype']} on {self.device}>"
 
 
-def _within(source: Any, start: float, end: float) -> Any:
-    if (start, end) == (0, math.inf):
-        return source
-    return (
-        [TimeRange(each, start, end) for each in source] if isinstance(source, list) else TimeRange(source, start, end)
-    )
+class Work(Task):
+    """A request on its way through a front end: `decode`, then a batcher if that left an item, then `finish`."""
+
+    pipeline: Pipeline
+
+    def __init__(self, front: FrontEnd, request: Request) -> None:
+        super().__init__(pipeline=front.pipeline(request.modality, request.is_alone))
+        self.request, self._front, self._cache = request, front, front._cache
+        self._key: Hashable = None
+
+    def decode(self) -> None:
+        """Unless the cache has its embedding."""
+        source, modality, front = self.request.source, self.request.modality, self._front
+        if self._cache is not None:
+            digest, source = digested(source, modality)
+            self._key = digest, modality, front.fingerprint, json.dumps(self.pipeline.settings), front.device
+            self.embedding = self._cache.get(self._key)
+        if self.embedding is None:
+            self.item = self.pipeline.decode(source)
+
+    def finish(self) -> None:
+        """This waits for the device."""
+        assert self.embedding is not None
+        check_finite(self.embedding.levels, self.request.name)
+        if self._cache is not None:
+            self._cache.put(self._key, self.embedding)

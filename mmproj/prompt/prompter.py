@@ -40,6 +40,7 @@ class Prompter:
         config: The model's settings.
         modalities: Those that the model takes.
         fingerprint: Of the front end whose embeddings it takes.
+        tower: A sample of that front end's weights, by which a model with other ones is refused.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class Prompter:
         tower: TowerSample,
     ) -> None:
         self.checkpoint, self.config, self.modalities, self.fingerprint = checkpoint, config, modalities, fingerprint
-        self._dialect, self._tower = dialect, tower
+        self._dialect, self.tower = dialect, tower
         self._made_earlier = made_earlier  # for embeddings that were stored under an older kind of fingerprint
 
     def prepare(
@@ -175,7 +176,7 @@ class Prompter:
             raise PromptError("for_decoder takes one or more embeddings, such as encode_audio gives")
         for number, clip in enumerate(listed):
             self._check(Media("audio", clip, f"clip {number}"))
-        return decoder_keywords(model, listed, self.config.model_type, self._tower)
+        return decoder_keywords(model, listed, self.config.model_type, self.tower)
 
     def place(self, input_ids: Tensor | Sequence[int], embeddings: Sequence[Embedding]) -> Prompt:
         """The prompt for ids from your own tokenizer, which must hold one placeholder for each row of each item.
@@ -285,13 +286,13 @@ class Prompter:
         dialect = self._writer.dialect
         tokens = {name: each.token for name, each in dialect.placeholders.items()}
         return Lm(
-            self.config.model_type, dialect.handoff, tokens, self._writer.vocabulary.pad, self.checkpoint, self._tower
+            self.config.model_type, dialect.handoff, tokens, self._writer.vocabulary.pad, self.checkpoint, self.tower
         )
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Another process gets a prompter, and never a tower."""
         model = self.checkpoint, self.config, self.modalities, self.fingerprint
-        return Prompter, (*model, self._made_earlier, self._dialect, self._tower)
+        return Prompter, (*model, self._made_earlier, self._dialect, self.tower)
 
 
 def _too_long(length: str, max_length: int) -> PromptError:

@@ -32,6 +32,19 @@ class TowerSample:
         )
         self._numbers = {_WRAPPED.sub("", each): at for at, name in enumerate(weights) for each in spellings[name]}
 
+    def to_json(self) -> dict[str, Any]:
+        """For `from_json`, in another process."""
+        samples = torch.from_numpy(self._values).split(self._counts) if self._counts else ()
+        return {"samples": [each.tolist() for each in samples], "numbers": self._numbers}
+
+    @staticmethod
+    def from_json(described: Mapping[str, Any]) -> "TowerSample":
+        """A sample of a sample is the same sample."""
+        weights = {str(at): torch.tensor(values, device="cpu") for at, values in enumerate(described["samples"])}
+        sample = TowerSample(weights, dict.fromkeys(weights, ()))
+        sample._numbers = dict(described["numbers"])
+        return sample
+
     def check(self, model: nn.Module) -> int:
         """Refuse a model whose own tower would give other embeddings. Returns how many tensors could be compared."""
         ours, pairs = torch.from_numpy(self._values).split(self._counts), {}

@@ -4,7 +4,7 @@ import importlib
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -54,6 +54,13 @@ class ManyPages(MediaError):
     """A document, of which one image would be only a part."""
 
 
+class Drawn(NamedTuple):
+    """A picture's pixels, and its own size. They differ for a PDF, which is drawn at the size that is wanted."""
+
+    pixels: Pixels
+    size: Size
+
+
 def load_image(source: ImageSource) -> Pixels:
     """An image as uint8 [height, width, 3]: upright, in RGB, and on white where it is transparent.
 
@@ -71,8 +78,9 @@ def read_image(source: ImageSource) -> Pixels:
     return read_sized(source, lambda size: size)[0]
 
 
-def read_sized(source: ImageSource, drawn_at: Callable[[Size], Size]) -> tuple[Pixels, Size]:
-    """The pixels, and the picture's own size. They differ for a PDF, which is drawn at the size that is wanted."""
+def read_sized(source: ImageSource | Drawn, drawn_at: Callable[[Size], Size]) -> Drawn:
+    if isinstance(source, Drawn):
+        return source
     if isinstance(source, np.ndarray | torch.Tensor):
         pixels = of_array(source)
     else:
@@ -80,10 +88,10 @@ def read_sized(source: ImageSource, drawn_at: Callable[[Size], Size]) -> tuple[P
             if isinstance(image, PdfImage):
                 height, width = drawn_at(image.size[::-1])
                 reserve(4 * height * width)
-                return image.drawn(height, width), image.size[::-1]
+                return Drawn(image.drawn(height, width), image.size[::-1])
             reserve(4 * image.width * image.height)
             pixels = turned(of_image(image) if image is source else _decode(image), *_turn(image))
-    return pixels, (pixels.shape[0], pixels.shape[1])
+    return Drawn(pixels, (pixels.shape[0], pixels.shape[1]))
 
 
 def frame_of(animation: Image.Image, number: int) -> Pixels:
@@ -92,8 +100,10 @@ def frame_of(animation: Image.Image, number: int) -> Pixels:
     return turned(of_image(animation), *_turn(animation))
 
 
-def image_size(source: ImageSource) -> tuple[int, int]:
+def image_size(source: ImageSource | Drawn) -> tuple[int, int]:
     """The upright height and width, from the header."""
+    if isinstance(source, Drawn):
+        return source.size
     if isinstance(source, np.ndarray | torch.Tensor):
         height, width = channels_last(source).shape[:2]
         return height, width
