@@ -13,7 +13,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import torch
 import transformers
 
-from benchmarks import encoding, fidelity, interfaces, modest, scale, streaming, training
+from benchmarks import encoding, fidelity, interfaces, modest, scale, service, streaming, training
 from benchmarks.peers import PEERS
 
 SECTIONS = {
@@ -25,6 +25,7 @@ SECTIONS = {
     "ways-in": interfaces.ways_in,
     "bulk": interfaces.bulk,
     "scale": scale.run,
+    "service": service.run,
     "streaming": streaming.run,
     "training": training.run,
     "fidelity": fidelity.run,

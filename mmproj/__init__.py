@@ -16,6 +16,7 @@ from mmproj.errors import (
     MmprojError,
     NonFiniteError,
     PromptError,
+    ServiceError,
     StoreError,
 )
 from mmproj.hir import ProjectionGraph
@@ -25,6 +26,10 @@ from mmproj.jobs.precomputing import precompute
 from mmproj.media import Page, TimeRange, Video, load_audio, load_image, load_video, pages_of
 from mmproj.prompt import Batch, Collator, Prompt, Prompter, drop_tower, restore_tower
 from mmproj.runtime import Plan, bind, compare, profile, transform
+from mmproj.serving.remote import Remote, connect
+from mmproj.serving.vllm.generating import generate
+from mmproj.serving.vllm.requests import Answer
+from mmproj.serving.vllm.settings import vllm_settings
 from mmproj.spec.config import Config
 from mmproj.spec.embedding import Embedding, Piece, load_embedding
 from mmproj.store import Store, Stores, merge, open_store
@@ -32,6 +37,7 @@ from mmproj.tools.bundles import extract, load_graph, save_graph
 from mmproj.tools.inspection import graph_inputs, join_sizes, summary
 
 __all__ = [
+    "Answer",
     "AudioStream",
     "Batch",
     "Cache",
@@ -53,6 +59,8 @@ __all__ = [
     "Prompt",
     "PromptError",
     "Prompter",
+    "Remote",
+    "ServiceError",
     "Store",
     "StoreError",
     "Stores",
@@ -63,11 +71,13 @@ __all__ = [
     "build_join_graph",
     "build_vision_projection_graph",
     "compare",
+    "connect",
     "count_tokens",
     "drop_tower",
     "embed",
     "estimate",
     "extract",
+    "generate",
     "graph_inputs",
     "join_sizes",
     "load",
@@ -88,4 +98,5 @@ __all__ = [
     "save_graph",
     "summary",
     "transform",
+    "vllm_settings",
 ]

@@ -25,6 +25,10 @@ class StoreError(MmprojError):
     """A store that is damaged, in use, or made with another model or other settings."""
 
 
+class ServiceError(MmprojError):
+    """An encoder service or an LM engine that cannot be reached, is full, or refuses the request."""
+
+
 class GraphError(MmprojError):
     """A graph that breaks an op's rule, or a call that does not match its graph."""
 

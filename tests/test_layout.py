@@ -21,6 +21,7 @@ MAY_IMPORT = {
     "prompt": {"spec", "plumbing", "checkpoint", "media", "store"},
     "encoding": {"spec", "plumbing", "hir", "runtime", "builders", "checkpoint", "media", "prompt"},
     "jobs": {"spec", "plumbing", "runtime", "builders", "media", "prompt", "encoding", "store"},
+    "serving": {"spec", "plumbing", "builders", "checkpoint", "media", "prompt", "encoding", "store"},
     "tools": {"spec", "plumbing", "hir", "runtime", "builders", "checkpoint", "media", "prompt", "encoding"},
 }
 """All may import `errors` too."""

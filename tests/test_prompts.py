@@ -293,14 +293,10 @@ def test_vllms_chat_parts(front):
 
 
 def test_sglangs_precomputed_form(front):
-    for name, shape in (("qwen2_5_vl", (28, 48)), ("gemma3-odd", (2, 9, 48))):
-        prompt = front(name).prepare(user(part("image"), part("image")))
-        (data,) = prompt.for_sglang()["image_data"]
-        assert (prompt.for_sglang()["input_ids"], data["format"], data["feature"].shape) == (
-            prompt.input_ids.tolist(),
-            "precomputed_embedding",
-            shape,
-        )
+    prompt = front("qwen2_5_vl").prepare(user(part("image"), part("image")))
+    (data,) = prompt.for_sglang()["image_data"]
+    assert prompt.for_sglang()["input_ids"] == prompt.input_ids.tolist()
+    assert (data["format"], data["feature"].shape) == ("precomputed_embedding", (28, 48))
 
 
 @pytest.mark.parametrize(
@@ -313,7 +309,7 @@ def test_sglangs_precomputed_form(front):
         *((name, lambda front, messages: front.for_vllm_chat(messages)) for name in ("gemma4", "smolvlm")),
         *(
             (name, lambda front, messages: front.prepare(messages).for_sglang())
-            for name in ("qwen2_vl", "qwen3_vl", "llava-odd")
+            for name in ("gemma3-odd", "qwen3_vl", "llava-odd")
         ),
     ],
 )

@@ -6,14 +6,14 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from mmproj.cli import embedding, models, stores
+from mmproj.cli import embedding, models, serving, stores
 from mmproj.cli.parsing import Commands, Exit
 from mmproj.errors import MmprojError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     commands = Commands()
-    for module in (embedding, stores, models):
+    for module in (embedding, stores, models, serving):
         module.declare(commands)
     args = commands.parse(argv)
     try:

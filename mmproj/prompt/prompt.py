@@ -40,15 +40,20 @@ class Prompt(Placement):
             PromptError: If the LM takes further levels, which this form cannot carry.
             CheckpointError: If the checkpoint has no token table of floats.
         """
-        return embedded(self, dtype)
+        return embedded(self._with_rows(), dtype)
 
     def for_vllm(self) -> dict[str, Any]:
         """The prompt for vLLM's `LLM.generate`. Raises PromptError if vLLM could not take it faithfully."""
-        return vllm_prompt(self)
+        return vllm_prompt(self._with_rows())
 
     def for_sglang(self) -> dict[str, Any]:
         """The keywords for SGLang's `Engine.generate`. Raises PromptError if SGLang could not take it faithfully."""
-        return sglang_keywords(self)
+        return sglang_keywords(self._with_rows())
+
+    def _with_rows(self) -> "Prompt":
+        if any(item.embedding.tensor.is_meta for item in self.items):
+            raise PromptError("an outline has no rows, so only mmproj.generate takes one; give store[key] itself")
+        return self
 
 
 @dataclass(frozen=True)
@@ -85,4 +90,4 @@ class Batch:
         Raises:
             PromptError: If it is another model, or its tower has an adapter or other weights than the front end's.
         """
-        return keywords_for(model, self.prompts, self.padding_side, self.labels)
+        return keywords_for(model, [each._with_rows() for each in self.prompts], self.padding_side, self.labels)

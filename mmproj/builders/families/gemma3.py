@@ -86,9 +86,6 @@ class _Handoff(Handoff):
     def text_embeddings(self, look_up: LookUp, ids: Tensor) -> Tensor:
         return scaled(look_up(self.tables, ids))
 
-    def sglang_images(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
-        return {"feature": self.pooled(embeddings).cpu()}
-
 
 def dialect(config: Config, spell: Speller) -> Dialect:
     start, end = spell(token_id(config, "boi", 255_999)), spell(token_id(config, "eoi", 256_000))

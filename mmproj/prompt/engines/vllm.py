@@ -49,7 +49,7 @@ def vllm_messages(lm: Lm, messages: Sequence[Mapping[str, Any]], embeddings: Seq
             return plain
         if (item := lm.handoff.vllm_item(embedding := next(remaining))) is None:
             if _needs_rows_alone(lm, embedding):
-                raise PromptError(f"vLLM's chat API takes no embeddings for {lm.model_type}; offline, for_vllm() works")
+                raise PromptError(f"vLLM's chat API takes no embeddings for {lm.model_type}; use mmproj.generate")
             _refuse(lm)
         kind = f"{plain['type']}_embeds"
         return {"type": kind, kind: _base64(item) if isinstance(item, Tensor) else {k: _base64(item[k]) for k in item}}
@@ -64,7 +64,7 @@ def _needs_rows_alone(lm: Lm, embedding: Embedding) -> bool:
 def _refuse(lm: Lm) -> NoReturn:
     raise PromptError(
         f"vLLM takes no media embeddings for {lm.model_type}, and as prompt_embeds they would silently lose "
-        "their token types or positions; use for_transformers()"
+        "their token types or positions; use mmproj.generate"
     )
 
 
