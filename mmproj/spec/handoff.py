@@ -41,6 +41,10 @@ class Handoff:
         """The keywords that tell the LM which tokens are media, if it treats those differently."""
         return {}
 
+    def answer_inputs(self, answers: Tensor | None) -> dict[str, Tensor]:
+        """For training: the keywords that tell the LM which tokens are the assistant's. None if that is not known."""
+        return {}
+
     def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
         """The keywords that describe the items of one channel."""
         return {}

@@ -66,6 +66,9 @@ def token_keywords(prompts: Sequence[Placement], side: Side, labels: bool) -> di
         "attention_mask": padded([torch.ones_like(prompt.input_ids) for prompt in prompts]),
         **lm.handoff.token_inputs(padded([prompt.token_types for prompt in prompts])),
     }
+    answers = [prompt.answers for prompt in prompts if prompt.answers is not None]
+    if labels or answers:
+        inputs |= lm.handoff.answer_inputs(padded(answers) if len(answers) == len(prompts) else None)
     return inputs | {"labels": padded([prompt.labels for prompt in prompts], IGNORED)} if labels else inputs
 
 
