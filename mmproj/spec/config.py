@@ -104,12 +104,14 @@ class Config:
     audio: Settings
     graph: Mapping[str, Any] | None = field(default=None, repr=False)
     """A bundle's own saved graph, which stands in for the family's."""
+    processor: Settings = field(default=Settings("processor_config.json"), repr=False)
+    """The settings of the processor as a whole, which say how items are written into a prompt."""
 
     def files(self) -> dict[str, Any]:
         """JSON files that give these settings again, the caller's options included."""
         parts = {"image_processor": self.image, "video_processor": self.video, "feature_extractor": self.audio}
         blocks = {block: part.values for block, part in parts.items() if part.values}
-        return {"config.json": self.model.values, "processor_config.json": blocks}
+        return {"config.json": self.model.values, "processor_config.json": {**self.processor.values, **blocks}}
 
     @property
     def model_type(self) -> str:
@@ -124,9 +126,10 @@ class Config:
     @staticmethod
     def of(files: Mapping[str, Mapping[str, Any]]) -> Config:
         """From a checkpoint's parsed JSON files, by name."""
+        processor = Settings("processor_config.json", files.get("processor_config.json", {}))
+        plain = {key: value for key, value in processor.values.items() if not isinstance(value, dict)}
 
         def preprocessing(blocks: tuple[str, ...], *names: str) -> Settings:
-            processor = Settings("processor_config.json", files.get("processor_config.json", {}))
             nested = (Settings(f"{processor.origin}, {b}", processor.get(b, {})) for b in blocks if b in processor)
             flat = (Settings(name, files[name]) for name in (*names, "preprocessor_config.json") if name in files)
             return next(nested, None) or next(flat, Settings("preprocessor_config.json", published=False))
@@ -137,6 +140,7 @@ class Config:
             video=preprocessing(("video_processor",), "video_preprocessor_config.json"),
             audio=preprocessing(("feature_extractor", "audio_processor")),
             graph=files.get(GRAPH_FILE),
+            processor=Settings(processor.origin, plain),
         )
 
 
