@@ -119,7 +119,7 @@ def test_resampling_is_torchs(size):
 
     for corners in (False, True):
         rows, columns = (resampling.neighbours(*axis, ops.ones(number) * 7, corners) for axis in axes)
-        (result,) = evaluate([resampling.bilinear(x, rows, columns, lambda y, x: y * 7 + x)], None)
+        (result,) = evaluate([resampling.blended(x, rows, columns, lambda y, x: y * 7 + x)], None)
         assert error(result, wanted(align_corners=corners)) < 1e-6
     (result,) = evaluate([resampling.weighted(x, *(resampling.tent(*axis, 7) for axis in axes))], None)
     assert error(result, wanted(antialias=True)) < 1e-6

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import Lfm2VlImageProcessor
 
-from mmproj.builders.sizing import closest_tiling, within_area
+from mmproj.builders.sizing import closest_tiling, tilings, within_area
 from mmproj.spec.geometry import View
 
 SIDES = st.integers(1, 5000) | st.integers(1, 16).map(lambda count: count * 128)  # these make ties
@@ -13,7 +13,7 @@ SIDES = st.integers(1, 5000) | st.integers(1, 16).map(lambda count: count * 128)
 @given(SIDES, SIDES, st.integers(1, 4), st.integers(0, 12))
 def test_the_closest_tiling(height, width, least, more):
     columns, rows, *_ = Lfm2VlImageProcessor()._get_grid_layout(height, width, least, least + more, 512)
-    assert closest_tiling(View(height, width), 512, least, least + more) == (rows, columns)
+    assert closest_tiling(View(height, width), 512, set(tilings(least, least + more))) == (rows, columns)
 
 
 @given(SIDES, SIDES)

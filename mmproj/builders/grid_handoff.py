@@ -1,5 +1,6 @@
 """The hand-off to an LM that places tokens by time, row and column (M-RoPE)."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.handoff import Handoff
+from mmproj.spec.handoff import Handoff, VllmItem
 
 
 @dataclass(frozen=True)
@@ -23,8 +24,10 @@ class GridHandoff(Handoff):
         return {"mm_token_type_ids": token_types}
 
     def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
-        grids = torch.tensor([each.grid for each in embeddings]) * torch.tensor([1, self.merge, self.merge])
-        return {f"{embeddings[0].modality}_grid_thw": grids}
+        grids = defaultdict(list)
+        for each in embeddings:
+            grids[f"{each.modality}_grid_thw"].append(each.grid)
+        return {name: torch.tensor(own) * torch.tensor([1, self.merge, self.merge]) for name, own in grids.items()}
 
     def time_positions(self, embedding: Embedding, pieces: int) -> Tensor:
         """Where on the axis of time each piece lies."""
@@ -43,7 +46,7 @@ class GridHandoff(Handoff):
             done, following = run.stop, int(parts[-1].max()) + 1
         return torch.cat([*parts, following + torch.arange(length - done).expand(3, -1)], dim=1)
 
-    def vllm_item(self, embedding: Embedding) -> dict[str, Tensor]:
+    def vllm_item(self, embedding: Embedding) -> VllmItem | None:
         return {f"{embedding.modality}_embeds": embedding.side_by_side, **self.vllm_facts(embedding)}
 
     def vllm_items(self, items: Sequence[Any]) -> dict[str, Any]:

@@ -1,9 +1,15 @@
 """Rules for a picture's size that several families share. They compute in floats, to round as their makers do."""
 
 import math
-from itertools import product
+from collections.abc import Callable, Iterable
 
-from mmproj.spec.geometry import View
+from mmproj.builders.layers.patches import resize_filter
+from mmproj.errors import MediaError
+from mmproj.spec.config import Settings
+from mmproj.spec.geometry import Sizing, View
+
+Fit = Callable[[View, tuple[int, int], int], View]
+"""Resizes a picture as if it had the given sides, so that a count of such frames have an area within bounds."""
 
 
 def within_area(
@@ -21,14 +27,34 @@ def within_area(
     return rows * token, columns * token
 
 
-def closest_tiling(picture: View, tile: int, least: int, most: int) -> tuple[int, int]:
-    """The rows and columns, of `least` to `most` tiles, whose shape is closest to the picture's.
+def area_fitter(settings: Settings, token: int, least: int, most: int) -> tuple[Fit, Sizing]:
+    """`within_area` with a processor's bounds, of which `least` and `most` are the defaults."""
+    size, filter = settings.section("size"), resize_filter(settings, 3)
+    least = settings.positive("min_pixels", size.positive("shortest_edge", size.positive("min_pixels", least)))
+    most = settings.positive("max_pixels", size.positive("longest_edge", size.positive("max_pixels", most)))
+    if least > most:
+        raise settings.refusal("max_pixels", f"it is below min_pixels, which is {least}")
+
+    def fit(picture: View, sides: tuple[int, int], frames: int) -> View:
+        if max(sides) / min(sides) > 200:
+            raise MediaError("its sides differ by more than this model's limit of 200 to 1; crop or pad it")
+        return picture.resize(*within_area(sides, token, least, most, frames), filter)
+
+    return fit, {"min_pixels": least, "max_pixels": most, "filter": filter}
+
+
+def tilings(least: int, most: int) -> list[tuple[int, int]]:
+    """Each count of columns and of rows that makes from `least` to `most` tiles."""
+    counts = range(1, most + 1)
+    return [(columns, rows) for columns in counts for rows in counts if least <= columns * rows <= most]
+
+
+def closest_tiling(picture: View, tile: int, choices: Iterable[tuple[int, int]]) -> tuple[int, int]:
+    """The rows and columns, of some `tilings`, whose shape is closest to the picture's.
 
     Of several that are equally close, it is the largest that the picture fills by more than half.
     """
-    shapes = sorted(
-        {pair for pair in product(range(1, most + 1), repeat=2) if least <= math.prod(pair) <= most}, key=math.prod
-    )
+    shapes = sorted(choices, key=math.prod)
     misses = [abs(picture.width / picture.height - columns / rows) for columns, rows in shapes]
     best = min(misses)
     first, *ties = (shape for shape, miss in zip(shapes, misses, strict=True) if miss == best)

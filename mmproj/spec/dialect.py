@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tokenizers import Tokenizer, processors
+
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.handoff import Handoff
 
@@ -38,6 +40,11 @@ class Dialect:
     """For checkpoints that publish none."""
     adjust_tokenizer: Callable[[Any, Mapping[str, Any]], None] | None = None
     """Given the tokenizer and its settings, changes it as transformers does for this family."""
+
+
+def add_nothing(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    """The `adjust_tokenizer` of a family whose processor leaves the first token to the template."""
+    tokenizer.post_processor = processors.Sequence([])
 
 
 def clock(seconds: float) -> str:

@@ -43,9 +43,9 @@ class View:
         size = min(height, self.height - top), min(width, self.width - left)
         return self if size == self.size else View(*size, self, corner=(top, left))
 
-    def pad(self, height: int, width: int, fill: tuple[int, ...] = (0, 0, 0)) -> View:
-        """This view in the middle of a larger one."""
-        corner = (height - self.height) // 2, (width - self.width) // 2
+    def pad(self, height: int, width: int, fill: tuple[int, ...] = (0, 0, 0), centred: bool = True) -> View:
+        """This view in the middle of a larger one, or else at its top left."""
+        corner = ((height - self.height) // 2, (width - self.width) // 2) if centred else (0, 0)
         return self if (height, width) == self.size else View(height, width, self, corner=corner, fill=fill)
 
     def tiles(self, side: int, kept: int | None = None) -> list[View]:

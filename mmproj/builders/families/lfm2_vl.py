@@ -1,21 +1,17 @@
 """LFM2-VL: SigLIP 2 on a picture at its own shape, after tiles if it is large, with blocks of patches joined."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
-
-from tokenizers import Tokenizer, processors
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, layer_norm, linear, mlp
 from mmproj.builders.layers.patches import resize_filter
 from mmproj.builders.layers.resampling import tent, weighted
-from mmproj.builders.sizing import closest_tiling, within_area
-from mmproj.builders.towers.vit import Vit
+from mmproj.builders.sizing import closest_tiling, tilings, within_area
+from mmproj.builders.towers.vit import Vit, siglip
 from mmproj.hir import Node
 from mmproj.spec.config import Config
-from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
+from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller, add_nothing
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Cut, Cutter, View
 from mmproj.spec.handoff import Handoff
@@ -29,7 +25,7 @@ def _tower(config: Config) -> tuple[Vit, int]:
     """With how many patches a side make a token."""
     settings = config.model.section("vision_config")
     settings.require(model_type="siglip2_vision_model")
-    vit = Vit.read(settings, width=768, heads=12, patch=16, act="gelu_pytorch_tanh", eps=1e-6)
+    vit = siglip(settings)
     side = math.isqrt(settings.positive("num_patches", 256))
     return vit._replace(image=side * vit.patch), config.model.positive("downsample_factor", 2)
 
@@ -76,7 +72,7 @@ def cutter(config: Config) -> Cutter:
         area = math.prod(max(round(side / token) * token, vit.patch) for side in picture.size)
         if not splitting or tiles == (1, 1) or area <= most * tolerance:
             return Cut({"whole": [whole]})
-        rows, columns = closest_tiling(picture, tile, *tiles)
+        rows, columns = closest_tiling(picture, tile, set(tilings(*tiles)))  # ties break in a set's order
         views = picture.resize(rows * tile, columns * tile, filter).tiles(tile)
         if len(views) == 1:
             return Cut({"whole": views})
@@ -97,14 +93,9 @@ def _phrase(embedding: Embedding) -> Phrase:
     return ["<|image_start|>", *parts, "<|image_end|>"]
 
 
-def _add_nothing(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
-    """This family's processor leaves the first token to the template."""
-    tokenizer.post_processor = processors.Sequence([])
-
-
 def dialect(config: Config, spell: Speller) -> Dialect:
     return Dialect(
-        {"image": Placeholder(token_id(config, "image", 396), _phrase)}, Handoff(), adjust_tokenizer=_add_nothing
+        {"image": Placeholder(token_id(config, "image", 396), _phrase)}, Handoff(), adjust_tokenizer=add_nothing
     )
 
 

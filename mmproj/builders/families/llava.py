@@ -10,7 +10,7 @@ from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import activation, mlp, rows_of
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, Patches, resize_filter
-from mmproj.builders.towers.vit import SPELLINGS, Vit
+from mmproj.builders.towers.vit import SPELLINGS, Vit, siglip, tapped_depths
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Placeholder, Speller
@@ -36,14 +36,10 @@ class Tapped(NamedTuple):
         if is_clip := settings.choice("model_type", kinds[0], {kind: kind == CLIP for kind in kinds}):
             vit = Vit.read(settings, width=768, heads=12, patch=32, act="quick_gelu", eps=1e-5)
         else:
-            vit = Vit.read(settings, width=768, heads=12, patch=16, act="gelu_pytorch_tanh", eps=1e-6)
+            vit = siglip(settings)
         # The "default" strategy drops a first row, which is right only where that is a class token.
         model.choice("vision_feature_select_strategy", strategy, {"default" if is_clip else "full": None})
-        key = "vision_feature_layer"
-        layers = model.get(key, (layer,)) if isinstance(model.values.get(key), list) else (model.get(key, layer),)
-        if not layers or not all(-vit.depth - 1 <= each <= vit.depth for each in layers):
-            raise model.refusal(key, f"the tower has {vit.depth} blocks")
-        return Tapped(config, vit, is_clip, tuple(each % (vit.depth + 1) for each in layers))
+        return Tapped(config, vit, is_clip, tapped_depths(model, vit.depth, layer))
 
     def tokens(self, g: Builder, processor: Settings, width: int) -> tuple[Node, Patches]:
         """A token of that width for each patch, in raster order."""

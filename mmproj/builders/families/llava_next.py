@@ -11,7 +11,7 @@ from mmproj.builders.builder import Builder
 from mmproj.builders.families.llava import CLIP, SIGLIP, Tapped
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers.patches import resize_filter
-from mmproj.builders.layers.resampling import bilinear, neighbours
+from mmproj.builders.layers.resampling import blended, neighbours
 from mmproj.builders.towers.vit import SPELLINGS, Vit
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
@@ -107,7 +107,7 @@ def in_lines(g: Builder, side: int, channels: int, resampled: bool = False) -> N
 
     if resampled:
         rows = neighbours(row, ops.clamp(lines, low=1), height)
-        x = bilinear(x, rows, neighbours(column, ops.clamp(line, low=1), width), index)
+        x = blended(x, rows, neighbours(column, ops.clamp(line, low=1), width), index)
     else:
         x = ops.take(x, index(row, column))
     return with_newlines(g, x, ends_line)

@@ -13,7 +13,7 @@ from mmproj.builders.families.llava_next import AnyResolution, Arrangement, in_l
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import zero_padded
 from mmproj.builders.layers.patches import CLIP_MEAN, grid_of, per_channel
-from mmproj.builders.layers.resampling import bilinear, neighbours
+from mmproj.builders.layers.resampling import blended, neighbours
 from mmproj.builders.towers.vit import SPELLINGS
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Modality
@@ -63,7 +63,7 @@ def frames(config: Config, g: Builder) -> Node:
     halves = ops.ones(patches.lengths) * half
     place, first = ops.positions(lengths := halves * half), ops.spread(ops.starts(patches.lengths), lengths)
     rows, columns = (neighbours(at, ops.ones(at) * half, ops.ones(at) * side) for at in (place // half, place % half))
-    return g.tokens(bilinear(x, rows, columns, lambda y, x: first + y * side + x), grid_of(halves, halves))
+    return g.tokens(blended(x, rows, columns, lambda y, x: first + y * side + x), grid_of(halves, halves))
 
 
 def end_video(config: Config, g: Builder) -> Node:

@@ -1,6 +1,5 @@
 """Qwen3-VL and Qwen3.5: learned positions stretched over the picture. Qwen3-VL also taps blocks for deepstack."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -14,14 +13,14 @@ from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.grid_handoff import GridHandoff
 from mmproj.builders.layers import Block, activation, gelu, layer_norm, mlp, plain_mlp
-from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF, Patches
-from mmproj.builders.layers.resampling import bilinear, neighbours
+from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF
+from mmproj.builders.layers.resampling import neighbours, stretched
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit, placeholders
-from mmproj.hir import Node, Role, ops
+from mmproj.hir import Node, Role
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Sampler, View
+from mmproj.spec.geometry import Sampler
 from mmproj.spec.stock import Stock, joined
 
 _tower = partial(QwenVit, default_patch=16)
@@ -41,7 +40,8 @@ def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> 
     # Stills go through Qwen2-VL's processor, whose defaults fill the gaps in a file. Every published file says 0.5.
     mean, std = (CLIP_MEAN, CLIP_STD) if tower.processor.published and not video else (HALF, HALF)
     x = tower.embed(patches, w, width, mean, std, bias=True)
-    x = x + _stretched(w["pos_embed.weight"](settings.positive("num_position_embeddings", 2304), width), patches)
+    table = w["pos_embed.weight"](settings.positive("num_position_embeddings", 2304), width)
+    x = x + stretched(table, patches, partial(neighbours, align_corners=True))
     feed_forward = plain_mlp(hidden, act, "mlp.linear_fc1", "mlp.linear_fc2")
     block = Block(partial(layer_norm, eps=1e-6), tower.attention(patches, x.lengths), feed_forward)
     for number in range(settings.positive("depth", 27)):
@@ -54,16 +54,6 @@ def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> 
     return g.tokens(project(tower.merged(layer_norm(x, w["merger.norm"], 1e-6)), w["merger"]), patches.block_grid)
 
 
-def _stretched(table: Node, patches: Patches) -> Node:
-    """A square table sampled bilinearly at each patch, with its corners on the picture's."""
-    side = math.isqrt(table.extent(0))
-    rows, columns = (
-        neighbours(place, patches.each(count), ops.ones(place) * side, align_corners=True)
-        for place, count in ((patches.y, patches.rows), (patches.x, patches.columns))
-    )
-    return bilinear(table, rows, columns, lambda row, column: row * side + column)
-
-
 def sampler(config: Config) -> Sampler:
     tower = _tower(config, video=True)
     (fit, area), (frame_count, pace) = tower.fitter(128 * 32**2, 768 * 32**2), tower.frame_count(obeys_file=True)
@@ -72,13 +62,7 @@ def sampler(config: Config) -> Sampler:
         count = int(frame_count(frames, duration)) if frame_count else frames
         return [round(index) for index in np.linspace(0, frames - 1, count).tolist()]
 
-    def view(frame: View, count: int) -> View:
-        """The bounds are on the area of all the frames together."""
-        growth = max(tower.patch * tower.merge / min(frame.size), 1)
-        sides = int(frame.height * growth), int(frame.width * growth)
-        return fit(frame, sides, math.ceil(count / tower.group) * tower.group)
-
-    return Sampler(pick, view, {**area, **pace}, tower.group)
+    return Sampler(pick, partial(tower.together, fit), {**area, **pace}, tower.group)
 
 
 @dataclass(frozen=True)

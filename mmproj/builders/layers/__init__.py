@@ -2,15 +2,18 @@
 
 from mmproj.builders.layers.blocks import Block, gated_mlp, plain_mlp
 from mmproj.builders.layers.common import (
+    Tables,
     activation,
     attend,
     blocks_of,
     ceil_div,
     clipped_linear,
+    convolution,
     gelu,
     layer_norm,
     linear,
     mlp,
+    projections,
     rms_norm,
     rope_theta,
     row_numbers,
@@ -18,11 +21,12 @@ from mmproj.builders.layers.common import (
     self_attention,
     sinusoids,
     split_heads,
+    with_first_row,
     zero_padded,
 )
 
 __all__ = [
-    "Block", "activation", "attend", "blocks_of", "ceil_div", "clipped_linear", "gated_mlp", "gelu", "layer_norm",
-    "linear", "mlp", "plain_mlp", "rms_norm", "rope_theta", "row_numbers", "rows_of", "self_attention", "sinusoids",
-    "split_heads", "zero_padded",
+    "Block", "Tables", "activation", "attend", "blocks_of", "ceil_div", "clipped_linear", "convolution", "gated_mlp",
+    "gelu", "layer_norm", "linear", "mlp", "plain_mlp", "projections", "rms_norm", "rope_theta", "row_numbers",
+    "rows_of", "self_attention", "sinusoids", "split_heads", "with_first_row", "zero_padded",
 ]  # fmt: skip

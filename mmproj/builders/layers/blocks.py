@@ -30,11 +30,11 @@ def plain_mlp(hidden: int, act: Op, up: str = "mlp.fc1", down: str = "mlp.fc2") 
     return lambda x, w: mlp(x, w[up], w[down], hidden, x.width, act)
 
 
-def gated_mlp(hidden: int, act: Op, layer: Callable[[Node, Weights, int], Node] = linear) -> Layer:
+def gated_mlp(hidden: int, act: Op, layer: Callable[[Node, Weights, int], Node] = linear, name: str = "mlp") -> Layer:
     """A block's MLP in which one product, activated, multiplies another. `layer` makes each product."""
 
     def gated(x: Node, w: Weights) -> Node:
-        gate, up = layer(x, w["mlp.gate_proj"], hidden), layer(x, w["mlp.up_proj"], hidden)
-        return layer(act(gate) * up, w["mlp.down_proj"], x.width)
+        gate, up = layer(x, w[name]["gate_proj"], hidden), layer(x, w[name]["up_proj"], hidden)
+        return layer(act(gate) * up, w[name]["down_proj"], x.width)
 
     return gated

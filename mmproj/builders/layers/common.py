@@ -7,6 +7,9 @@ from mmproj.builders.builder import Weights
 from mmproj.hir import Node, Op, ops
 from mmproj.spec.config import Settings
 
+Tables = tuple[Node, Node]
+"""The cosines and the sines of rotary positions."""
+
 gelu = ops.gelu
 
 _SPELLINGS = {"gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
@@ -59,18 +62,39 @@ def split_heads(x: Node, heads: int) -> Node:
     return x.reshape(-1, heads, x.width // heads)
 
 
-def attend(q: Node, k: Node, v: Node, segments: Node, scale: float | None = None) -> Node:
-    """Attention within segments, with the heads joined again."""
+def attend(q: Node, k: Node, v: Node, segments: Node, scale: float | None = None, tables: Tables | None = None) -> Node:
+    """Attention within segments, with the heads joined again. Neighbouring heads of q may share one of k and v."""
+    if tables is not None:
+        q, k = ops.rotate(q, *tables), ops.rotate(k, *tables)
+    if (sharing := q.extent(1) // k.extent(1)) > 1:
+        k, v = (ops.concat(2, *[x] * sharing).reshape(-1, q.extent(1), q.width) for x in (k, v))
     heads = ops.attention(q, k, v, segments, scale or q.width**-0.5)
     return heads.reshape(-1, q.extent(1) * q.width)
 
 
-def self_attention(x: Node, w: Weights, heads: int, segments: Node, key_bias: bool = True) -> Node:
-    """Attention within segments, with the layers q_proj, k_proj, v_proj and out_proj under w."""
-    q = split_heads(linear(x, w["q_proj"], x.width), heads)
-    k = split_heads(linear(x, w["k_proj"], x.width, key_bias), heads)
-    v = split_heads(linear(x, w["v_proj"], x.width), heads)
-    return linear(attend(q, k, v, segments), w["out_proj"], x.width)
+def projections(x: Node, w: Weights, biased: str = "qkv") -> list[Node]:
+    """The layers q_proj, k_proj and v_proj under w. `biased` has the initial of each one that has a bias."""
+    return [linear(x, w[f"{name}_proj"], x.width, name in biased) for name in "qkv"]
+
+
+def self_attention(
+    x: Node,
+    w: Weights,
+    heads: int,
+    segments: Node,
+    biased: str = "qkvo",
+    out: str = "out_proj",
+    tables: Tables | None = None,
+) -> Node:
+    """Attention within segments, between the `projections` under w and the layer named `out`."""
+    q, k, v = (split_heads(each, heads) for each in projections(x, w, biased))
+    return linear(attend(q, k, v, segments, tables=tables), w[out], x.width, "o" in biased)
+
+
+def convolution(x: Node, w: Weights, width: int, side: int, bias: bool = True) -> Node:
+    """A square kernel on rows that each hold just one field of it, flattened as (row, column, channel)."""
+    kernel = w["weight"](width, x.width // side**2, side, side).permute(0, 2, 3, 1)
+    return ops.linear(x, kernel.reshape(-1, x.width), w["bias"](width) if bias else None)
 
 
 def sinusoids(count: int, width: int) -> NDArray[np.float64]:
@@ -92,6 +116,14 @@ def row_numbers(x: Node, counts: Node, first: Node | int = 0) -> Node:
 def rows_of(x: Node, counts: Node, first: Node | int = 0) -> Node:
     """`counts` rows of each item, from its row `first` on."""
     return ops.take(x, row_numbers(x, counts, first))
+
+
+def with_first_row(x: Node, row: Node) -> Node:
+    """Each item behind one more row, such as a class token."""
+    place = ops.positions(lengths := x.lengths + 1)
+    is_own = ops.clamp(place, high=1).to(x.dtype).reshape(-1, 1)
+    own = ops.take(x, ops.spread(ops.starts(x.lengths), lengths) + ops.clamp(place - 1, low=0))
+    return own * is_own + (1 - is_own) * row
 
 
 def zero_padded(x: Node, counts: Node) -> Node:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from mmproj.builders.builder import Builder
-from mmproj.builders.layers.common import ceil_div
+from mmproj.builders.layers.common import Tables, ceil_div
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Settings
 
@@ -93,10 +93,14 @@ class Patches:
         """The guard of a tower that takes one size."""
         return self.g.guard(ops.eq(self.g.sizes, size), f"it takes tiles of {size}x{size} pixels")
 
-    def rotary(self, places: tuple[Node, Node], angles: int, theta: float, groups: int) -> tuple[Node, Node]:
-        """The tables for `ops.rotate`, with `angles` angles for each of the two axes."""
-        rates = self.g.constant("rotary_rates", theta ** -(np.arange(angles) / angles))
-        turns = ops.concat(1, *(place.to(torch.float32).reshape(-1, 1) * rates for place in places))
+    def rotary(
+        self, places: tuple[Node, Node], angles: int, theta: float, groups: int = 1, stagger: float = 0
+    ) -> Tables:
+        """With `angles` angles for each of the two axes. The second one's rates are `stagger` steps slower."""
+        rates = [self.g.constant("rotary_rates", theta ** -((np.arange(angles) + by) / angles)) for by in (0, stagger)]
+        turns = ops.concat(
+            1, *(at.to(torch.float32).reshape(-1, 1) * own for at, own in zip(places, rates, strict=True))
+        )
         turns = turns.reshape(-1, groups, 2 * angles // groups)
         return ops.cos(turns), ops.sin(turns)
 

@@ -1,9 +1,11 @@
 """Resampling a grid of rows, such as a table of positions or a picture's tokens."""
 
+import math
 from collections.abc import Callable
 
 import torch
 
+from mmproj.builders.layers.patches import Patches
 from mmproj.hir import Node, ops
 
 Taps = list[tuple[Node, Node]]
@@ -20,14 +22,39 @@ def neighbours(place: Node, count: Node, old_count: Node, align_corners: bool = 
     return [(scaled // steps, 1 - share), (ops.clamp(scaled // steps + 1, high=old_count - 1), share)]
 
 
-def bilinear(x: Node, rows: Taps, columns: Taps, index: Callable[[Node, Node], Node]) -> Node:
-    """The weighted sum of four rows of x. `index` says where in x a place of the old grid lies."""
+def cubic(place: Node, count: Node, old_count: Node) -> Taps:
+    """The four old places around each new one, as torch's bicubic interpolation finds them."""
+    # One more old step keeps this positive.
+    scaled, steps = (2 * place + 1) * old_count + count, 2 * count
+    past = (scaled % steps).to(torch.float32) / steps.to(torch.float32)
+    left = 1 - past
+    shares = [
+        -0.75 * past * left * left,
+        *((1.25 * d - 2.25) * d * d + 1 for d in (past, left)),
+        -0.75 * left * past * past,
+    ]
+    places = (ops.clamp(ops.clamp(scaled // steps + by, low=0), high=old_count - 1) for by in range(-2, 2))
+    return list(zip(places, shares, strict=True))
+
+
+def blended(x: Node, rows: Taps, columns: Taps, index: Callable[[Node, Node], Node]) -> Node:
+    """The weighted sum of some rows of x. `index` says where in x a place of the old grid lies."""
     first, *others = (
         ops.take(x, index(row, column)) * (row_share * column_share).reshape(-1, 1)
         for row, row_share in rows
         for column, column_share in columns
     )
     return sum(others, first)
+
+
+def stretched(table: Node, patches: Patches, taps: Callable[[Node, Node, Node], Taps]) -> Node:
+    """A square table of positions, stretched over each picture and sampled at its patches."""
+    side = math.isqrt(table.extent(0))
+    rows, columns = (
+        taps(place, patches.each(count), ops.ones(place) * side)
+        for place, count in ((patches.y, patches.rows), (patches.x, patches.columns))
+    )
+    return blended(table, rows, columns, lambda row, column: row * side + column)
 
 
 def tent(place: Node, count: Node, old_count: int) -> Node:

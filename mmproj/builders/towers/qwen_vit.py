@@ -1,14 +1,14 @@
 """What Qwen's vision towers share: any picture size, rotary attention, and blocks of patches merged into tokens."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import token_id
 from mmproj.builders.layers import attend, linear, rope_theta, split_heads
 from mmproj.builders.layers.blocks import Layer
-from mmproj.builders.layers.patches import Colour, Patches, resize_filter
-from mmproj.builders.sizing import within_area
-from mmproj.errors import MediaError
+from mmproj.builders.layers.patches import Colour, Patches
+from mmproj.builders.sizing import Fit, area_fitter
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Placeholder, Speller
@@ -17,13 +17,15 @@ from mmproj.spec.geometry import Cutter, Sizing, View
 AREA_OPTIONS = ("min_pixels", "max_pixels")
 VIDEO_OPTIONS = (*AREA_OPTIONS, "fps", "num_frames", "do_sample_frames")
 
+Projector = Callable[[Node, Weights], Sequence[Node]]
+
 
 class QwenVit:
-    def __init__(self, config: Config, video: bool, default_patch: int) -> None:
+    def __init__(self, config: Config, video: bool, default_patch: int, default_heads: int = 16) -> None:
         self.settings = tower = config.model.section("vision_config")
         self.processor, self.video = config.video if video else config.image, video
         self.patch, self.merge = tower.positive("patch_size", default_patch), tower.positive("spatial_merge_size", 2)
-        self.group, self.heads = tower.positive("temporal_patch_size", 2), tower.positive("num_heads", 16)
+        self.group, self.heads = tower.positive("temporal_patch_size", 2), tower.positive("num_heads", default_heads)
         tower.require(in_channels=3)
         self.processor.require(patch_size=self.patch, merge_size=self.merge, temporal_patch_size=self.group)
 
@@ -38,34 +40,37 @@ class QwenVit:
             kernel = ops.reduce(kernel, 1, "sum")
         return ops.linear(pixels, kernel.reshape(-1, pixels.width), conv["bias"](width) if bias else None)
 
-    def attention(self, patches: Patches, segments: Node) -> Layer:
+    def attention(
+        self, patches: Patches, segments: Node, project: Projector | None = None, out_bias: bool = True
+    ) -> Layer:
+        """`project` gives the heads of q, k and v, for a tower whose own are not those of `packed`."""
+
         def attention(x: Node, w: Weights) -> Node:
-            qkv = linear(x, w["attn.qkv"], 3 * x.width)
-            q, k, v = (split_heads(ops.narrow(qkv, 1, part * x.width, x.width), self.heads) for part in range(3))
-            tables = patches.rotary((patches.y, patches.x), q.width // 4, rope_theta(self.settings, 1e4), groups=1)
-            return linear(attend(ops.rotate(q, *tables), ops.rotate(k, *tables), v, segments), w["attn.proj"], x.width)
+            q, k, v = (project or self.packed)(x, w["attn"])
+            tables = patches.rotary((patches.y, patches.x), q.width // 4, rope_theta(self.settings, 1e4))
+            return linear(attend(q, k, v, segments, tables=tables), w["attn.proj"], x.width, out_bias)
 
         return attention
+
+    def packed(self, x: Node, w: Weights, bias: bool = True, key_heads: int | None = None) -> list[Node]:
+        """The heads of q, k and v, from one layer."""
+        size, shared = x.width // self.heads, key_heads or self.heads
+        qkv = linear(x, w["qkv"], (self.heads + 2 * shared) * size, bias)
+        parts = (0, self.heads), (self.heads, shared), (self.heads + shared, shared)
+        return [split_heads(ops.narrow(qkv, 1, first * size, heads * size), heads) for first, heads in parts]
 
     def merged(self, x: Node) -> Node:
         return x.reshape(-1, self.merge**2 * x.width)
 
-    def fitter(self, least: int, most: int) -> tuple[Callable[[View, tuple[int, int], int], View], Sizing]:
-        """Resize a picture as if it had the given sides, so that `frames` of it have an area within the bounds."""
-        settings, token = self.processor.or_refuse(), self.patch * self.merge
-        size, filter = settings.section("size"), resize_filter(settings, 3)
-        least = settings.positive("min_pixels", size.positive("shortest_edge", size.positive("min_pixels", least)))
-        most = settings.positive("max_pixels", size.positive("longest_edge", size.positive("max_pixels", most)))
-        if least > most:
-            raise settings.refusal("max_pixels", f"it is below min_pixels, which is {least}")
-        settings.require(cap_pixels_per_frame=False)
+    def fitter(self, least: int, most: int) -> tuple[Fit, Sizing]:
+        self.processor.or_refuse().require(cap_pixels_per_frame=False)
+        return area_fitter(self.processor, self.patch * self.merge, least, most)
 
-        def fit(picture: View, sides: tuple[int, int], frames: int) -> View:
-            if max(sides) / min(sides) > 200:
-                raise MediaError("its sides differ by more than this model's limit of 200 to 1; crop or pad it")
-            return picture.resize(*within_area(sides, token, least, most, frames), filter)
-
-        return fit, {"min_pixels": least, "max_pixels": most, "filter": filter}
+    def together(self, fit: Fit, frame: View, count: int) -> View:
+        """One of `count` frames, where the bounds are on the area of them all."""
+        growth = max(self.patch * self.merge / min(frame.size), 1)
+        sides = int(frame.height * growth), int(frame.width * growth)
+        return fit(frame, sides, math.ceil(count / self.group) * self.group)
 
     def cutter(self) -> Cutter:
         fit, sizing = self.fitter(56**2, 1280 * 28**2)

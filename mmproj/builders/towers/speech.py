@@ -78,7 +78,7 @@ class Speech(NamedTuple):
         """A tower that does not descend from Whisper has a bias on its keys."""
         block = Block(
             layer_norm,
-            lambda x, w: self_attention(x, w["self_attn"], self.heads, segments, key_bias=not whisper),
+            lambda x, w: self_attention(x, w["self_attn"], self.heads, segments, "qvo" if whisper else "qkvo"),
             plain_mlp(self.hidden, self.act, "fc1", "fc2"),
             ("self_attn_layer_norm", "final_layer_norm"),
         )

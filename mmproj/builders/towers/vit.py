@@ -3,10 +3,17 @@
 from functools import partial
 from typing import NamedTuple
 
-import torch
-
 from mmproj.builders.builder import Builder, Weights
-from mmproj.builders.layers import Block, activation, layer_norm, plain_mlp, self_attention
+from mmproj.builders.layers import (
+    Block,
+    Tables,
+    activation,
+    convolution,
+    layer_norm,
+    plain_mlp,
+    self_attention,
+    with_first_row,
+)
 from mmproj.builders.layers.patches import Patches
 from mmproj.hir import Node, Op, ops
 from mmproj.spec.config import Settings
@@ -30,16 +37,27 @@ class Vit(NamedTuple):
     eps: float
 
     @staticmethod
-    def read(settings: Settings, *, width: int, heads: int, patch: int, act: str, eps: float) -> "Vit":
+    def read(
+        settings: Settings,
+        *,
+        width: int,
+        heads: int,
+        patch: int,
+        act: str,
+        eps: float,
+        hidden: int = 3072,
+        depth: int = 12,
+        image: int = 224,
+    ) -> "Vit":
         """The keywords are the defaults in which the families differ."""
         settings.require(num_channels=3)
         return Vit(
             settings.positive("hidden_size", width),
-            settings.positive("intermediate_size", 3072),
-            settings.positive("num_hidden_layers", 12),
+            settings.positive("intermediate_size", hidden),
+            settings.positive("num_hidden_layers", depth),
             settings.positive("num_attention_heads", heads),
-            settings.positive("image_size", 224),
-            settings.positive("patch_size", patch),
+            square(settings, "image_size", image),
+            square(settings, "patch_size", patch),
             activation(settings, "hidden_act", act),
             settings.positive("layer_norm_eps", eps),
         )
@@ -54,32 +72,30 @@ class Vit(NamedTuple):
         return Patches(g, self.patch, merge)
 
     def embed(self, pixels: Node, w: Weights, bias: bool = True) -> Node:
-        conv = w["embeddings.patch_embedding"]
-        kernel = conv["weight"](self.width, 3, self.patch, self.patch).permute(0, 2, 3, 1)
-        return ops.linear(pixels, kernel.reshape(-1, pixels.width), conv["bias"](self.width) if bias else None)
+        return convolution(pixels, w["embeddings.patch_embedding"], self.width, self.patch, bias)
 
-    def blocks(self, x: Node, w: Weights, depth: int) -> Node:
-        block = Block(
+    def block(self, segments: Node, tables: Tables | None = None) -> Block:
+        return Block(
             partial(layer_norm, eps=self.eps),
-            lambda x, w: self_attention(x, w["self_attn"], self.heads, x.lengths),
+            lambda x, w: self_attention(x, w["self_attn"], self.heads, segments, tables=tables),
             plain_mlp(self.hidden, self.act),
             ("layer_norm1", "layer_norm2"),
         )
+
+    def blocks(self, x: Node, w: Weights, depth: int, tables: Tables | None = None) -> Node:
+        block = self.block(x.lengths, tables)
         for number in range(depth):
             x = block(x, w["encoder.layers"][number])
         return x
 
+    def behind_class_token(self, patches: Patches, x: Node, token: Node, table: Node) -> Node:
+        """Embedded patches behind that token, and all with their positions. The table's first row is the token's."""
+        return with_first_row(x + ops.take(table, self.raster(patches) + 1), token + ops.narrow(table, 0, 0, 1))
+
     def clip_stem(self, patches: Patches, pixels: Node, w: Weights) -> Node:
-        """Each picture gains a first row of zeros, which the table then turns into the class token."""
-        place = ops.positions(patches.lengths + 1)
-        source = ops.spread(ops.starts(patches.lengths), patches.lengths + 1) + ops.clamp(place - 1, low=0)
-        x = ops.take(self.embed(pixels, w, bias=False), source)
-        x = x * ops.clamp(place, high=1).to(torch.float32).reshape(-1, 1)
         table = w["embeddings.position_embedding.weight"](self.side**2 + 1, self.width)
-        first = ops.narrow(table, 0, 0, 1) + w["embeddings.class_embedding"](self.width)
-        table = ops.concat(0, first, ops.narrow(table, 0, 1, self.side**2))
-        x = x + ops.take(table, place).after(patches.fixed(self.side * self.patch))
-        return layer_norm(x, w["pre_layrnorm"], self.eps)
+        x, token = self.embed(pixels, w, bias=False), w["embeddings.class_embedding"](self.width)
+        return layer_norm(self.behind_class_token(patches, x, token, table), w["pre_layrnorm"], self.eps)
 
     def siglip_stem(self, pixels: Node, position: Node, w: Weights) -> Node:
         table = w["embeddings.position_embedding.weight"](self.side**2, self.width)
@@ -89,6 +105,31 @@ class Vit(NamedTuple):
         """Each patch's place in the table, for pictures of the tower's own size."""
         return (patches.y * self.side + patches.x).after(patches.fixed(self.side * self.patch))
 
-    def normed_blocks(self, x: Node, w: Weights) -> Node:
+    def normed_blocks(self, x: Node, w: Weights, tables: Tables | None = None) -> Node:
         """All the blocks, and the last norm."""
-        return layer_norm(self.blocks(x, w, self.depth), w["post_layernorm"], self.eps)
+        return layer_norm(self.blocks(x, w, self.depth, tables), w["post_layernorm"], self.eps)
+
+
+def siglip(settings: Settings) -> Vit:
+    """With SigLIP's own defaults."""
+    return Vit.read(settings, width=768, heads=12, patch=16, act="gelu_pytorch_tanh", eps=1e-6)
+
+
+def square(settings: Settings, key: str, default: int) -> int:
+    """The side of a square, which a config may give as a height and a width."""
+    if not isinstance(settings.values.get(key), list):
+        return settings.positive(key, default)
+    if len(sides := settings.get(key, (default,))) != 2 or not 0 < min(sides) == max(sides):
+        raise settings.refusal(key, "mmproj implements only squares")
+    return sides[0]
+
+
+def tapped_depths(model: Settings, depth: int, default: int, most: int | None = None) -> tuple[int, ...]:
+    """After how many of a tower's blocks the projector takes its rows, for each of at most `most` places."""
+    key = "vision_feature_layer"
+    layers = model.get(key, (default,)) if isinstance(model.values.get(key), list) else (model.get(key, default),)
+    if not layers or not all(-depth - 1 <= each <= depth for each in layers):
+        raise model.refusal(key, f"the tower has {depth} blocks")
+    if most is not None and len(layers) > most:
+        raise model.refusal(key, f"this projector takes {most}")
+    return tuple(each % (depth + 1) for each in layers)
