@@ -50,6 +50,8 @@ class Family:
     """For a family that shares a model type with another: which configs are its own."""
     revision: int = 1
     """Raise it when the family's results change, so that what was stored before is not mixed with them."""
+    stock_class: str = "AutoModel"
+    """The class of transformers that loads its published checkpoints."""
 
 
 def lm_width(config: Config, default: int) -> int:

@@ -39,7 +39,9 @@ class Reference:
         revision: str | None = None,
         **options: Any,
     ) -> None:
-        self.model, config = load_tower(model, dtype, revision).eval(), load_config(model, revision, **options)
+        config = load_config(model, revision, **options)
+        kind = getattr(transformers, builders.family_of(config).stock_class)
+        self.model = load_tower(model, dtype, revision, kind).eval()
 
         def stock(modality: Modality) -> Stock:
             own = {

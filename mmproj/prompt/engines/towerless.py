@@ -13,7 +13,8 @@ from mmproj.prompt.towers import Dropped, input_device
 
 ModelT = TypeVar("ModelT", bound=nn.Module)
 
-_LM_PARTS = ("language_model", "text_model", "decoder")
+_LM_PARTS = ("language_model", "text_model", "decoder", "lm_head")
+_BY_LAYER = ("mlp_layer_types", "indexer_types")
 
 
 def drop_tower(model: ModelT) -> ModelT:
@@ -68,8 +69,9 @@ def _dropped(lm: Any) -> dict[str, Dropped]:
 
 
 def _towers_for(lm: Any, model: str | os.PathLike[str], revision: str | None) -> dict[str, nn.Module]:
+    kind = next(each for each in type(lm).__mro__ if each.__module__.startswith("transformers."))  # FSDP subclasses it
     try:
-        towers = dict(load_tower(model, lm.dtype, revision).named_children())
+        towers = dict(load_tower(model, lm.dtype, revision, kind).named_children())
     except (OSError, ValueError) as error:
         raise CheckpointError(f"the dropped tower cannot be read from {str(model)!r}. {_RESTORE}") from error
     if not all(name in towers and dropped.was(towers[name]) for name, dropped in _dropped(lm).items()):
@@ -96,26 +98,25 @@ def _save_whole(lm: Any, *args: Any, **named: Any) -> Any:
             setattr(lm.base_model, name, stand_in)
 
 
-def load_tower(model: str | os.PathLike[str], dtype: torch.dtype, revision: str | None = None) -> Any:
-    """transformers' base model, with its real towers and projectors, around an LM of one thin layer."""
+def load_tower(model: str | os.PathLike[str], dtype: torch.dtype, revision: str | None, kind: Any) -> Any:
+    """The base model of a transformers class, with its real towers and projectors, around an LM of one thin layer."""
     import transformers
 
-    config = _without_lm(transformers.AutoConfig.from_pretrained(model, revision=revision, trust_remote_code=False))
+    reader = getattr(kind, "config_class", transformers.AutoConfig)
+    config = _without_lm(reader.from_pretrained(model, revision=revision, trust_remote_code=False))
     vars(config).pop("quantization_config", None)
     verbosity = transformers.logging.get_verbosity()
     transformers.logging.set_verbosity_error()  # it would list all of the LM's tensors as not fitting
     try:
         how = {"ignore_mismatched_sizes": True, "output_loading_info": True, "use_safetensors": True}
         with torch.random.fork_rng(devices=[]):  # the thin layer is drawn at random
-            loaded, report = transformers.AutoModel.from_pretrained(
-                model, config=config, dtype=dtype, revision=revision, **how
-            )
+            loaded, report = kind.from_pretrained(model, config=config, dtype=dtype, revision=revision, **how)
     finally:
         transformers.logging.set_verbosity(verbosity)
     random = [*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])]
-    if random := [key for key in random if key.partition(".")[0] not in _LM_PARTS]:
+    if random := [key for key in random if key.removeprefix("model.").partition(".")[0] not in _LM_PARTS]:
         raise CheckpointError(f"transformers cannot load {min(random)} from {model}")
-    return loaded
+    return loaded.base_model
 
 
 def _without_lm(config: Any) -> Any:
@@ -123,12 +124,17 @@ def _without_lm(config: Any) -> Any:
     if config.is_encoder_decoder:
         return config
     text = config.get_text_config()
-    smaller = {"num_hidden_layers": 1, "vocab_size": 8, "vocab_size_per_layer_input": 8, "intermediate_size": 8}
+    smaller: dict[str, Any] = {
+        "num_hidden_layers": 1,
+        "vocab_size": 8,
+        "vocab_size_per_layer_input": 8,
+        "intermediate_size": 8,
+    }
     smaller |= {"moe_intermediate_size": 8, "num_kv_shared_layers": 0, "pad_token_id": 0}
+    smaller |= {"layer_types": ["full_attention"], "ple_layer_ids": []}
     settings = text.to_dict()
     settings |= {key: value for key, value in smaller.items() if settings.get(key) is not None}
-    if settings.get("layer_types"):
-        settings["layer_types"] = ["full_attention"]
+    settings |= {key: settings[key][:1] for key in _BY_LAYER if settings.get(key)}
     settings.pop("per_layer_config", None)
     config.text_config = type(text).from_dict(settings)
     return config
