@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.handoff import Handoff, VllmItem
+from mmproj.spec.handoff import Handoff
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,12 @@ class GridHandoff(Handoff):
             done, following = run.stop, int(parts[-1].max()) + 1
         return torch.cat([*parts, following + torch.arange(length - done).expand(3, -1)], dim=1)
 
-    def vllm_item(self, embedding: Embedding) -> VllmItem | None:
+
+@dataclass(frozen=True)
+class QwenHandoff(GridHandoff):
+    """vLLM's media input takes the rows of Qwen's models with their grids."""
+
+    def vllm_item(self, embedding: Embedding) -> dict[str, Tensor]:
         return {f"{embedding.modality}_embeds": embedding.side_by_side, **self.vllm_facts(embedding)}
 
     def vllm_items(self, items: Sequence[Any]) -> dict[str, Any]:

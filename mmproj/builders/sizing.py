@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from mmproj.builders.layers.patches import resize_filter
 from mmproj.errors import MediaError
 from mmproj.spec.config import Settings
-from mmproj.spec.geometry import Sizing, View
+from mmproj.spec.geometry import Cut, Sizing, View
 
 Fit = Callable[[View, tuple[int, int], int], View]
 """Resizes a picture as if it had the given sides, so that a count of such frames have an area within bounds."""
@@ -60,3 +60,11 @@ def closest_tiling(picture: View, tile: int, choices: Iterable[tuple[int, int]])
     first, *ties = (shape for shape, miss in zip(shapes, misses, strict=True) if miss == best)
     columns, rows = [first, *(each for each in ties if 2 * math.prod(picture.size) > math.prod(each) * tile**2)][-1]
     return rows, columns
+
+
+def tiles_then_whole(picture: View, tile: int, grid: tuple[int, int], filter: str) -> Cut:
+    """A picture stretched over that grid of tiles, and then as one tile. With a grid of one, just the latter."""
+    whole, (rows, columns) = picture.resize(tile, tile, filter), grid
+    if rows * columns == 1:
+        return Cut({"whole": [whole]})
+    return Cut({"tile": picture.resize(rows * tile, columns * tile, filter).tiles(tile), "whole": [whole]}, grid)

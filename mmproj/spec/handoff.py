@@ -80,3 +80,13 @@ class Handoff:
     def sglang_images(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor] | None:
         """SGLang's fields for precomputed images. None unless it is known to keep them away from its tower."""
         return None
+
+
+class PiecesHandoff(Handoff):
+    """For an LM that takes all tiles and frames, which are of one size, as one batch of pictures."""
+
+    def channel(self, modality: Modality) -> Modality:
+        return "image"
+
+    def pooled(self, embeddings: Sequence[Embedding]) -> Tensor:
+        return torch.cat([each.by_piece for each in embeddings])

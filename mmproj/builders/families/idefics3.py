@@ -1,7 +1,7 @@
 """Idefics3 and SmolVLM: SigLIP over tiles and a thumbnail, with neighbouring patches joined into one token."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from tokenizers import Tokenizer, pre_tokenizers
-from torch import Tensor
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
@@ -18,11 +17,11 @@ from mmproj.builders.layers import linear
 from mmproj.builders.layers.patches import resize_filter
 from mmproj.builders.towers.vit import Vit
 from mmproj.hir import Node, ops
-from mmproj.spec.config import Config, Modality, Settings
+from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller, clock
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Cut, Cutter, Sampler, View
-from mmproj.spec.handoff import Handoff
+from mmproj.spec.handoff import PiecesHandoff
 
 LONGEST_EDGE = 4096
 
@@ -152,17 +151,9 @@ def dialect(config: Config, spell: Speller) -> Dialect:
     in_frames = Placeholder(token, video, marker="<video>", as_text=True)
     return Dialect(
         {"image": Placeholder(token, image), "video": in_frames},
-        _Handoff(("model.text_model.embed_tokens",)),
+        PiecesHandoff(("model.text_model.embed_tokens",)),
         adjust_tokenizer=_as_gpt2 if config.model_type == "idefics3" else None,
     )
-
-
-class _Handoff(Handoff):
-    def channel(self, modality: Modality) -> Modality:
-        return "image"
-
-    def pooled(self, embeddings: Sequence[Embedding]) -> Tensor:
-        return torch.cat([each.by_piece for each in embeddings])
 
 
 def _as_gpt2(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:

@@ -7,17 +7,17 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mmproj.builders.builder import Builder
+from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family
-from mmproj.builders.grid_handoff import GridHandoff
+from mmproj.builders.grid_handoff import QwenHandoff
 from mmproj.builders.layers import Block, activation, gated_mlp, gelu, layer_norm, mlp, plain_mlp, rms_norm
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD
-from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit, placeholders
+from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, Projector, QwenVit, placeholders
 from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Sampler, evenly
+from mmproj.spec.geometry import Cutter, Sampler, evenly
 
 _tower = partial(QwenVit, default_patch=14)
 
@@ -41,7 +41,11 @@ def qwen2(config: Config, g: Builder, video: bool = False) -> Node:
 
 
 def qwen2_5(config: Config, g: Builder, video: bool = False) -> Node:
-    tower, w = _tower(config, video), g.weights("visual")
+    return windowed(_tower(config, video), g, g.weights("visual"))
+
+
+def windowed(tower: QwenVit, g: Builder, w: Weights, project: Projector | None = None) -> Node:
+    """Qwen2.5-VL's tower and merger. `project` is as for `QwenVit.attention`."""
     settings = tower.settings
     width, hidden = settings.positive("hidden_size", 3584), settings.positive("intermediate_size", 3420)
     act, full = activation(settings, "hidden_act", "silu"), settings.get("fullatt_block_indexes", (7, 15, 23, 31))
@@ -51,13 +55,17 @@ def qwen2_5(config: Config, g: Builder, video: bool = False) -> Node:
 
     x = tower.embed(patches, w, width, CLIP_MEAN, CLIP_STD, bias=False)
     for number in range(settings.positive("depth", 32)):
-        attention = tower.attention(patches, x.lengths if number in full else patches.windows(window))
+        attention = tower.attention(patches, x.lengths if number in full else patches.windows(window), project)
         x = Block(rms_norm, attention, gated_mlp(hidden, act))(x, w["blocks"][number])
     g.features(patches.in_picture_order(x), patches.grid)
 
     x = patches.in_picture_order(tower.merged(rms_norm(x, w["merger.ln_q"])))
     x = mlp(x, w["merger.mlp.0"], w["merger.mlp.2"], x.width, settings.positive("out_hidden_size", 3584), gelu)
     return g.tokens(x, patches.block_grid)
+
+
+def cutter(config: Config) -> Cutter:
+    return _tower(config, video=False).cutter()
 
 
 def sampler(config: Config) -> Sampler:
@@ -76,7 +84,7 @@ def sampler(config: Config) -> Sampler:
 
 
 @dataclass(frozen=True)
-class _TimedHandoff(GridHandoff):
+class _TimedHandoff(QwenHandoff):
     """Qwen2.5-VL places a video's pieces by the seconds that they cover."""
 
     per_second: float = 4.0
@@ -98,7 +106,7 @@ class _TimedHandoff(GridHandoff):
 
 def dialect(config: Config, spell: Speller) -> Dialect:
     tower = _tower(config, video=False)
-    kind: Callable[..., GridHandoff] = GridHandoff
+    kind: Callable[..., QwenHandoff] = QwenHandoff
     if config.model_type == "qwen2_5_vl":
         kind = partial(_TimedHandoff, per_second=tower.settings.positive("tokens_per_second", 4.0))
     return Dialect(placeholders(config, spell), kind(merge=tower.merge, group=tower.group))
@@ -107,7 +115,7 @@ def dialect(config: Config, spell: Speller) -> Dialect:
 def _family(model_type: str, vision: Callable[..., Node]) -> Family:
     return Family(
         (model_type,),
-        image=Encoder(vision, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS),
+        image=Encoder(vision, cutter, "vision_config", AREA_OPTIONS),
         video=Encoder(partial(vision, video=True), sampler, "vision_config", VIDEO_OPTIONS),
         dialect=dialect,
         spellings=({"^": "model."},),

@@ -1,4 +1,4 @@
-"""Qwen3-VL and Qwen3.5: learned positions stretched over the picture. Qwen3-VL also taps blocks for deepstack."""
+"""Qwen3-VL, Qwen3.5 and Qwen4: learned positions stretched over the picture. The first also taps blocks."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family
-from mmproj.builders.grid_handoff import GridHandoff
+from mmproj.builders.grid_handoff import QwenHandoff
 from mmproj.builders.layers import Block, activation, gelu, layer_norm, mlp, plain_mlp
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF
 from mmproj.builders.layers.resampling import neighbours, stretched
@@ -32,10 +32,11 @@ def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> 
     width, hidden = settings.positive("hidden_size", 1152), settings.positive("intermediate_size", 4304)
     act = activation(settings, "hidden_act", "gelu_pytorch_tanh")
     taps = settings.get("deepstack_visual_indexes", (8, 16, 24)) if deepstack else ()
+    out = settings.positive("out_hidden_size", 2048 if config.model_type in ("qwen4", "qwen4_moe") else 3584)
     g.depends_on(act=act.name, deepstack=taps)
 
     def project(x: Node, w: Weights) -> Node:
-        return mlp(x, w["linear_fc1"], w["linear_fc2"], x.width, settings.positive("out_hidden_size", 3584), gelu)
+        return mlp(x, w["linear_fc1"], w["linear_fc2"], x.width, out, gelu)
 
     # Stills go through Qwen2-VL's processor, whose defaults fill the gaps in a file. Every published file says 0.5.
     mean, std = (CLIP_MEAN, CLIP_STD) if tower.processor.published and not video else (HALF, HALF)
@@ -66,7 +67,7 @@ def sampler(config: Config) -> Sampler:
 
 
 @dataclass(frozen=True)
-class _Handoff(GridHandoff):
+class _Handoff(QwenHandoff):
     def piece_times(self, video: Embedding) -> list[float]:
         """The middle of each group of frames."""
         times, last = video.times, len(video.times) - 1
@@ -111,10 +112,10 @@ class _Stock(Stock):
         return list(map(joined, [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]))
 
 
-def _family(model_type: str, deepstack: bool, first_id: int) -> Family:
+def _family(*model_types: str, deepstack: bool, first_id: int) -> Family:
     still = partial(vision, deepstack=deepstack)
     return Family(
-        (model_type, f"{model_type}_moe"),
+        model_types,
         image=Encoder(
             still, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS, stock=_Stock
         ),
@@ -123,5 +124,5 @@ def _family(model_type: str, deepstack: bool, first_id: int) -> Family:
     )
 
 
-QWEN3 = _family("qwen3_vl", deepstack=True, first_id=151_652)
-QWEN3_5 = _family("qwen3_5", deepstack=False, first_id=248_053)
+QWEN3 = _family("qwen3_vl", "qwen3_vl_moe", deepstack=True, first_id=151_652)
+QWEN3_5 = _family("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe", "qwen4_exp", deepstack=False, first_id=248_053)

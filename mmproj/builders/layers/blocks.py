@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mmproj.builders.builder import Weights
 from mmproj.builders.layers.common import linear, mlp
-from mmproj.hir import Node, Op
+from mmproj.hir import Node, Op, ops
 
 Layer = Callable[[Node, Weights], Node]
 """From a value, and a place in the checkpoint, to the next value."""
@@ -30,11 +30,22 @@ def plain_mlp(hidden: int, act: Op, up: str = "mlp.fc1", down: str = "mlp.fc2") 
     return lambda x, w: mlp(x, w[up], w[down], hidden, x.width, act)
 
 
-def gated_mlp(hidden: int, act: Op, layer: Callable[[Node, Weights, int], Node] = linear, name: str = "mlp") -> Layer:
-    """A block's MLP in which one product, activated, multiplies another. `layer` makes each product."""
+def gated_mlp(
+    hidden: int,
+    act: Op,
+    layer: Callable[[Node, Weights, int], Node] = linear,
+    name: str = "mlp",
+    limit: float | None = None,
+) -> Layer:
+    """A block's MLP in which one product, activated, multiplies another. `layer` makes each product.
+
+    With `limit`, the first is held below it, and the other within it on both sides.
+    """
 
     def gated(x: Node, w: Weights) -> Node:
         gate, up = layer(x, w[name]["gate_proj"], hidden), layer(x, w[name]["up_proj"], hidden)
+        if limit is not None:
+            gate, up = ops.clamp(gate, high=limit), ops.clamp(up, -limit, limit)
         return layer(act(gate) * up, w[name]["down_proj"], x.width)
 
     return gated
