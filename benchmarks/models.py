@@ -30,9 +30,17 @@ _PROCESSORS = {
     "llava_next": ("LlavaNextImageProcessor", None, None),
     "llava_onevision": ("LlavaOnevisionImageProcessor", "LlavaOnevisionVideoProcessor", None),
     "lfm2_vl": ("Lfm2VlImageProcessor", None, None),
+    "mistral3": ("PixtralImageProcessor", None, None),
+    "pixtral": ("PixtralImageProcessor", None, None),
+    "internvl": ("GotOcr2ImageProcessor", "InternVLVideoProcessor", None),
+    "paligemma": ("SiglipImageProcessor", None, None),
+    "glm4v": ("Glm4vImageProcessor", "Glm4vVideoProcessor", None),
+    "glm_ocr": ("Glm46VImageProcessor", "Glm46VVideoProcessor", None),
+    "glm5_next": ("Glm5NextImageProcessor", "Glm5NextVideoProcessor", None),
+    "paddleocr_vl": ("PaddleOCRVLImageProcessor", None, None),
     "qwen3_asr": (None, None, "Qwen3ASRFeatureExtractor"),
-    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl"], _QWEN2),
-    **dict.fromkeys(["qwen3_vl", "qwen3_5"], _QWEN3),
+    **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "exaone4_5"], _QWEN2),
+    **dict.fromkeys(["qwen3_vl", "qwen3_5", "qwen4_exp"], _QWEN3),
     **dict.fromkeys(["whisper", "qwen2_audio", "voxtral"], _WHISPER),
 }
 
@@ -73,7 +81,8 @@ def _random(name, shape):
 def _processors(manifest):
     given = {"video": manifest["preprocessing"].get("image", {})} | manifest["preprocessing"]
     blocks = {"image": "image_processor", "video": "video_processor", "audio": "feature_extractor"}
-    classes = _PROCESSORS[manifest["config"]["model_type"]]
+    config = manifest["config"]
+    classes = _PROCESSORS.get(config.get("vision_config", {}).get("model_type"), _PROCESSORS[config["model_type"]])
     return {
         block: given.get(modality, {}) | {f"{block}_type": kind}
         for (modality, block), kind in zip(blocks.items(), classes, strict=True)

@@ -36,8 +36,12 @@ def conversations(name):
     else:
         first, second = [part(each) for each in modalities], [part(each, 1) for each in reversed(modalities)]
         short = [part(modalities[0], 1)]
-    if name.startswith("llava_onevision"):  # its processor takes videos of one length
+    if name.startswith(("llava_onevision", "internvl")):  # its processor takes videos of one length
         second[0] = {"type": "video", "video": (numbered_frames(9, 50, 40)[::-1].copy(), 1.0)}
+    if name.startswith(("glm4v", "glm_ocr")):  # its model takes images or video, never both
+        first, second = [part("video")], [part("video", 1)]
+    if name == "paligemma":  # it takes one question
+        return [[{"role": "user", "content": [*each, text("What is the café?")]}] for each in (first + second, short)]
     if name == "qwen3_asr":  # its processor takes one clip
         second = []
     long = [
@@ -50,7 +54,9 @@ def conversations(name):
 
 def sampling_of(model_type, video_processor):
     """What a processor must be told, to sample as a model's makers do."""
-    if model_type in ("qwen2_vl", "qwen2_5_vl") and not (video_processor.fps or video_processor.num_frames):
+    if model_type in ("qwen2_vl", "qwen2_5_vl", "exaone4_5") and not (
+        video_processor.fps or video_processor.num_frames
+    ):
         return {"do_sample_frames": True, "fps": 2}
     return {"do_sample_frames": True} if model_type == "smolvlm" else {}
 
@@ -63,6 +69,8 @@ class Stock:
     def inputs(self, batch, padding_side="left", add_generation_prompt=True):
         if self.model.config.model_type == "voxtral":
             return self._mistral(batch, padding_side, add_generation_prompt)
+        if self.model.config.model_type == "paligemma":
+            return self._prefixed(batch, padding_side)
         texts = [
             self.processor.apply_chat_template(each, add_generation_prompt=add_generation_prompt) for each in batch
         ]
@@ -82,6 +90,16 @@ class Stock:
         how = {"padding": True, "padding_side": padding_side, "add_special_tokens": not starts, "return_tensors": "pt"}
         inputs = self.processor(text=texts, **media, **how, **self.options)
         return {key: value for key, value in inputs.items() if isinstance(value, torch.Tensor)}
+
+    def _prefixed(self, batch, padding_side):
+        images = _media(batch, "image")
+        questions = [
+            "<image>" * len(own) + each[0]["content"][-1]["text"] for own, each in zip(images, batch, strict=True)
+        ]
+        answers = [each[1]["content"][0]["text"] for each in batch if each[1:]]
+        how = {"padding": True, "padding_side": padding_side, "return_tensors": "pt"}
+        inputs = self.processor(images=images, text=questions, suffix=answers or None, **how)
+        return {key: value for key, value in inputs.items() if answers or key != "labels"}
 
     def _mistral(self, batch, padding_side, add_generation_prompt):
         def spelled(part):

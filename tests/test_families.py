@@ -96,6 +96,12 @@ def test_float16_is_close(front, name, modality):
         ("lfm2_vl-odd", {"do_image_splitting": False}),
         ("lfm2_vl-odd", {"min_tiles": 1, "max_tiles": 3}),
         ("qwen2_5_vl", {"min_pixels": 20_000, "max_pixels": 50_000}),
+        ("mistral3", {"size": {"longest_edge": 130}}),
+        ("internvl-odd", {"crop_to_patches": False}),
+        ("internvl-odd", {"min_patches": 2, "max_patches": 3}),
+        ("glm4v", {"size": {"shortest_edge": 30_000, "longest_edge": 50_000}}),
+        ("glm5_next", {"min_image_tokens": 20, "max_image_tokens": 20}),
+        ("paddleocr_vl", {"min_pixels": 20_000, "max_pixels": 50_000}),
     ],
 )
 def test_image_options_do_what_transformers_do(tiny, front, name, options):
@@ -116,6 +122,9 @@ def test_image_options_do_what_transformers_do(tiny, front, name, options):
         ("qwen2_vl", "fps", 1.0),
         ("qwen2_vl", "num_frames", 6),
         ("qwen3_vl", "fps", 0.8),
+        ("internvl-odd", "num_frames", 7),
+        ("glm4v", "fps", 0.8),
+        ("glm5_next", "fps", 0.8),
     ],
 )
 def test_video_options_do_what_transformers_do(tiny, front, reference, name, option, value):

@@ -1,6 +1,8 @@
 """Prompts handed to transformers' LMs, against the stock pipeline."""
 
 import copy
+import json
+import shutil
 
 import pytest
 import torch
@@ -44,9 +46,9 @@ def test_a_batch_equals_the_stock_pipelines(front, stock, lm, name, side):
     ours = mmproj.Batch([front(name).prepare(messages) for messages in batch], side)
     inputs = ours.for_transformers(lm(name))
     assert inputs["attention_mask"][-1, -1] == (side == "left")
-    texts = [stock(name).inputs([messages]) for messages in batch[:2]] + [
-        {"input_ids": ours.prompts[2].input_ids[None]}
-    ]
+    ids = ours.prompts[2].input_ids[None]
+    texts = [stock(name).inputs([messages]) for messages in batch[:2]]
+    texts.append({"input_ids": ids} | ({"token_type_ids": 0 * ids} if name == "paligemma" else {}))
     with torch.no_grad():
         wanted = torch.cat([stock(name).model(**each).logits[0] for each in texts])
     assert error(logits(lm(name), inputs), wanted) < 1e-4
@@ -100,6 +102,41 @@ def test_onevision_takes_videos_of_different_lengths(front, lm):
     with torch.no_grad():
         wanted = model(inputs_embeds=prompt.embedded().inputs_embeds[None]).logits[0]
     assert error(logits(model, prompt.for_transformers(model)), wanted) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["glm4v", "glm_ocr"])
+def test_glm_takes_pictures_beside_video(front, lm, name):
+    prompt, model = (
+        front(name).prepare([{"role": "user", "content": [part("video"), part("image"), part("video", 1)]}]),
+        lm(name),
+    )
+    embedded = prompt.embedded()
+    with torch.no_grad():
+        wanted = model(inputs_embeds=embedded.inputs_embeds[None], position_ids=embedded.position_ids[:, None])
+    assert error(logits(model, prompt.for_transformers(model)), wanted.logits[0]) < 1e-5
+
+
+def test_paligemma_learns_its_answers_without_seeing_them(front, stock, lm):
+    ours, model = front("paligemma"), lm("paligemma")
+    batch = [[*each, {"role": "assistant", "content": [text("Yes, the one.")]}] for each in conversations("paligemma")]
+    rows, theirs = [{"messages": each} for each in batch], stock("paligemma").inputs(batch, "right")
+    inputs = ours.collator(model=model, answers_only=True)(rows)
+    assert all(torch.equal(inputs[key], theirs[key]) for key in ("input_ids", "token_type_ids", "labels"))
+    assert model(**inputs).loss.item() == pytest.approx(stock("paligemma").model(**theirs).loss.item(), rel=1e-5)
+    with pytest.raises(mmproj.PromptError, match="train it with answers_only=True"):
+        ours.collator(model=model)(rows)
+    with pytest.raises(mmproj.PromptError, match="one user message and at most one answer"):
+        ours.prepare(batch[0] + batch[1])
+
+
+def test_lighton_is_known_under_mistrals_model_type(tiny, stock, tmp_path):
+    folder, messages = shutil.copytree(tiny("lighton_ocr"), tmp_path / "model"), conversations("lighton_ocr")[0]
+    config = json.loads((folder / "config.json").read_bytes())
+    config |= {"model_type": "mistral3", "architectures": ["LightOnOCRForConditionalGeneration"]}
+    (folder / "config.json").write_text(json.dumps(config))
+    prompt = mmproj.load(folder, device="cpu").prepare(messages)
+    model = type(stock("lighton_ocr").model).from_pretrained(folder)
+    assert error(logits(model, prompt.for_transformers(model)), alone(stock("lighton_ocr"), messages)) < 1e-4
 
 
 def test_pan_and_scan(tiny, lm):

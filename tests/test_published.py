@@ -35,6 +35,8 @@ def test_omitted_keys_take_the_familys_own_defaults(tmp_path, model_type):
     bare = {"model_type": model_type} | {section: {"initializer_range": 0.02} for section in kind.sub_configs}
     if model_type == "gemma3":  # its defaults do not fit each other
         bare["mm_tokens_per_image"] = 49
+    if model_type == "exaone4_5":  # transformers insists on it
+        bare["text_config"]["model_type"] = "exaone4"
     (tmp_path / "config.json").write_text(json.dumps(bare))
     from_bare = modules(mmproj.load_config(tmp_path))
     (tmp_path / "config.json").write_text(kind.from_pretrained(tmp_path).to_json_string(use_diff=False))

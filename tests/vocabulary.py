@@ -25,6 +25,8 @@ GEMMA4 |= {"boa": "<|audio>", "eoa": "<audio|>"}
 GEMMA3 = {"image": "<image_soft_token>", "boi": "<start_of_image>", "eoi": "<end_of_image>"}
 QWEN = {"image": "<|image_pad|>", "video": "<|video_pad|>", "boi": "<|vision_start|>", "eoi": "<|vision_end|>"}
 IDEFICS = {"image": "<image>", "boi": "<fake_token_around_image>", "eoi": "<global-img>", "eos": "<end_of_utterance>"}
+GLM = {"image": "<|image|>", "video": "<|video|>", "boi": "<|begin_of_image|>", "eoi": "<|end_of_image|>"}
+GLM |= {"boa": "<|begin_of_video|>", "eoa": "<|end_of_video|>"}
 TILES = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
 
 
@@ -55,6 +57,27 @@ def _tokenizer(spellings, named=None, more=(), adds_bos=False):
 
 def for_processor(name):
     """A tokenizer and a template."""
+    if name.startswith("Pixtral"):
+        tokens = {"image": "[IMG]", "boi": "[IMG_BREAK]", "eoi": "[IMG_END]"}
+        return _tokenizer(tokens, adds_bos=True), _template("{{ bos_token }}", image="[IMG]")
+    if name.startswith("LightOn"):
+        named = {"image": "image", "image_break": "boi", "image_end": "eoi"}
+        return _tokenizer(QWEN, named), _template(image=QWEN["image"])
+    if name.startswith("InternVL"):
+        tokens = {"image": "<IMG_CONTEXT>", "video": "<video>", "boi": "<img>", "eoi": "</img>"}
+        named = {"context_image": "image", "video": "video", "start_image": "boi", "end_image": "eoi"}
+        return _tokenizer(tokens, named), _template(image="<IMG_CONTEXT>{{ '\\n' }}", video="<video>{{ '\\n' }}")
+    if name.startswith("PaliGemma"):
+        return _tokenizer({"image": "<image>"}, {"image": "image"}), None
+    if name.startswith(("Glm4", "Glm5")):
+        marks = {kind: f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video")}
+        return _tokenizer(GLM), _template(**marks)
+    if name.startswith("Paddle"):
+        tokens = {"image": "<|IMAGE_PLACEHOLDER|>", "boi": "<|IMAGE_START|>", "eoi": "<|IMAGE_END|>"}
+        return _tokenizer(tokens, {"image": "image"}), _template(image=tokens["boi"] + tokens["image"] + tokens["eoi"])
+    if name.startswith("Exaone"):
+        marks = {kind: f"<vision>{QWEN[kind]}</vision>" for kind in ("image", "video")}
+        return _tokenizer(QWEN | {"boi": "<vision>", "eoi": "</vision>"}), _template(**marks)
     if name.startswith("Gemma4"):
         marks = {kind: GEMMA4[kind] for kind in ("image", "video", "audio")}
         return _tokenizer(GEMMA4, {role: role for role in GEMMA4 if role != "video"}), _template(

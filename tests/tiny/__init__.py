@@ -3,7 +3,24 @@
 Widths and depths are small. Everything else is as published, except in the variants named `odd`.
 """
 
-from tests.tiny.recipes import SPEECH, VIT, any_resolution, gemma3, gemma4, idefics, lfm2, listener, llava, qwen
+from tests.tiny.recipes import (
+    HALF,
+    SPEECH,
+    VIT,
+    any_resolution,
+    area,
+    gemma3,
+    gemma4,
+    glm,
+    idefics,
+    internvl,
+    lfm2,
+    listener,
+    llava,
+    pixtral,
+    qwen,
+    seeing,
+)
 from tests.tiny.writing import Tiny
 from tests.vocabulary import IDS
 
@@ -27,6 +44,17 @@ HYBRID = {"head_dim": 96, "layer_types": ["linear_attention", "full_attention"],
 HYBRID |= {"linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
 WHISPER = SPEECH | {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "vocab_size": 512}
 WHISPER |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 0)
+INDEXED = HYBRID | {"hc_count": 2, "hc_lowrank": 8, "indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 96}
+INDEXED |= {"indexer_budget": 2048, "indexer_compress_ratio": 4}
+N_GRAMS = INDEXED | EXPERTS | {"shared_expert_intermediate_size": 16, "ple_layer_ids": [1], "heads_per_ngram": 2}
+N_GRAMS |= {"ngram_vocab_size_base": 100, "split_ngram_parts": 2}
+M_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 4, 4]}, "head_dim": 24}
+HALF_M_ROPE = {"head_dim": 24, "rope_parameters": M_ROPE["rope_parameters"] | {"mrope_section": [2, 2, 2]}}
+HALF_M_ROPE["rope_parameters"]["partial_rotary_factor"] = 0.5
+ROUTED = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 16}
+GLM5 = ROUTED | {"num_key_value_heads": 2, "layer_types": ["linear_attention", "full_attention"], "hc_mult": 2}
+GLM5 |= dict.fromkeys(["kv_lora_rank", "q_lora_rank", "v_head_dim", "qk_nope_head_dim", "index_head_dim"], 16)
+GLM5 |= {"linear_head_dim": 16, "linear_num_heads": 2, "index_n_heads": 2, "hc_sinkhorn_iters": 2}
 
 TINY = {
     "gemma4_unified": gemma4("unified", {"mm_embed_dim": 40, "output_proj_dims": 40}, {}, TWO_WAY),
@@ -96,6 +124,62 @@ TINY = {
     ),
     "qwen3_5": qwen("Qwen3_5", QWEN3, HYBRID, "Qwen3VL"),
     "qwen3_5_moe": qwen("Qwen3_5Moe", QWEN3, HYBRID | EXPERTS | {"shared_expert_intermediate_size": 16}, "Qwen3VL"),
+    "qwen4": qwen("Qwen4", QWEN3 | {"depth": 1}, INDEXED, "Qwen3VL"),
+    "qwen4_moe": qwen("Qwen4Moe", QWEN3 | {"depth": 1}, N_GRAMS, "Qwen3VL"),
+    "qwen4_exp": qwen("Qwen4Exp", QWEN3 | {"depth": 1}, N_GRAMS, "Qwen3VL"),
+    "llava-pixtral": pixtral("Llava", "mistral", 16, 1, 160, vision_feature_select_strategy="full"),
+    "mistral3": pixtral("Mistral3", "mistral", 14, 2, 280),
+    "mistral3-odd": pixtral(
+        "Mistral3", "ministral3", 5, 3, 101, vision_feature_layer=-2, multimodal_projector_bias=True
+    ),
+    "lighton_ocr": pixtral("LightOnOcr", "qwen3", 14, 2, 280, "LightOnOcr"),
+    "internvl": internvl(112, 14, {"attention_bias": True}),
+    "internvl-odd": internvl(
+        40, 5, {"norm_type": "rms_norm", "use_qk_norm": True, "layer_norm_eps": 0.1}, downsample_ratio=0.25
+    ),
+    "paligemma": seeing(
+        "PaliGemma",
+        {"model_type": "gemma2", "head_dim": 16},
+        VIT | SIGLIP | {"image_size": 72, "patch_size": 14},
+        "PaliGemma",
+        [("SiglipImageProcessor", {"size": {"height": 72, "width": 72}, "image_seq_length": 25})],
+        projection_dim=48,
+    ),
+    "glm4v": glm("Glm4v", "Glm4v", HALF_M_ROPE, {}, area(12_544, 200_000), area(12_544, 100_000)),
+    "glm4v_moe": glm(
+        "Glm4vMoe",
+        "Glm4v",
+        HALF_M_ROPE | ROUTED,
+        {"image_size": 35, "patch_size": 7, "spatial_merge_size": 3, "attention_bias": True, "rms_norm_eps": 0.1},
+        area(4000, 50_000) | {"patch_size": 7, "merge_size": 3},
+        area(4000, 50_000) | {"patch_size": 7, "merge_size": 3, "max_duration": 4},
+    ),
+    "glm_ocr": glm("GlmOcr", "Glm46V", M_ROPE, {}, area(12_544, 200_000), area(12_544, 100_000)),
+    "glm5_next": glm(
+        "Glm5Next",
+        "Glm5Next",
+        GLM5,
+        {"swiglu_limit": 1.0, "projection_intermediate_size": 40},
+        {"max_image_tokens": 100},
+        {"max_image_tokens": 70},
+    ),
+    "paddleocr_vl": seeing(
+        "PaddleOCRVL",
+        M_ROPE,
+        VIT,
+        "PaddleOCRVL",
+        [("PaddleOCRVLImageProcessor", HALF | area(4096, 100_000))],
+        vision_start_token_id=IDS["boi"],
+        vision_end_token_id=IDS["eoi"],
+    ),
+    "exaone4_5": seeing(
+        "Exaone4_5_",
+        {"model_type": "exaone4", "layer_types": ["sliding_attention", "full_attention"]},
+        QWEN2_5 | {"depth": 2, "hidden_size": 48, "num_heads": 6, "num_key_value_heads": 2},
+        "Exaone4_5_",
+        [("Qwen2VLImageProcessor", area(4096, 100_000)), ("Qwen2VLVideoProcessor", area(8192, 60_000))],
+        video_token_id=IDS["video"],
+    ),
     "whisper": Tiny(
         "WhisperForConditionalGeneration", WHISPER, None, {"feature_extractor": ("WhisperFeatureExtractor", {})}
     ),

@@ -135,3 +135,40 @@ def listener(kind, audio, text_type, processor=True, extractor="Whisper", **conf
     config |= {"text_config": LM | {"model_type": text_type, "head_dim": 24}, "audio_config": audio}
     parts = {"feature_extractor": (f"{extractor}FeatureExtractor", {"feature_size": 128})}
     return Tiny(f"{kind}ForConditionalGeneration", config, f"{kind}Processor" if processor else None, parts)
+
+
+def seeing(kind, text, vision, processor, parts, extras=None, **config):
+    """`parts` has the class and the settings of the image processor, and then of any for video."""
+    config = {"text_config": LM | text, "vision_config": vision, "image_token_id": IDS["image"]} | config
+    named = dict(zip(["image_processor", "video_processor"], parts, strict=False))
+    return Tiny(f"{kind}ForConditionalGeneration", config, f"{processor}Processor", named, extras or {})
+
+
+def pixtral(kind, text_type, patch, merge, edge, processor="Pixtral", **config):
+    vision = VIT | {"model_type": "pixtral", "patch_size": patch, "hidden_act": "silu", "rope_theta": 100.0 * patch}
+    # LightOnOCR's processor does not tell this part of it to resize to whole tokens, as Pixtral's does.
+    image = {"size": {"longest_edge": edge}, "patch_size": patch * (1 if processor == "Pixtral" else merge)}
+    config |= {"vision_feature_layer": -1} if kind == "Llava" else {"spatial_merge_size": merge}
+    extras = {"patch_size": patch, "spatial_merge_size": merge}
+    text = {"model_type": text_type, "head_dim": 24, "rms_norm_eps": 0.01}
+    return seeing(kind, text, vision, processor, [("PixtralImageProcessor", image)], extras, **config)
+
+
+def internvl(side, patch, vision, **config):
+    size = {"size": {"height": side, "width": side}}
+    parts = [("GotOcr2ImageProcessor", size | {"max_patches": 6}), ("InternVLVideoProcessor", size)]
+    vision = VIT | {"image_size": side, "patch_size": patch} | vision
+    extras = {"image_seq_length": int(side // patch * config.get("downsample_ratio", 0.5)) ** 2}
+    return seeing("InternVL", {"model_type": "qwen2"}, vision, "InternVL", parts, extras, **config)
+
+
+def glm(kind, processor, text, vision, image, video):
+    ends = {"image_start": "boi", "image_end": "eoi", "video_start": "boa", "video_end": "eoa", "video": "video"}
+    ids = {f"{name}_token_id": IDS[role] for name, role in ends.items()}
+    vision = {"depth": 2, "num_heads": 2, "hidden_size": 32, "intermediate_size": 52, "out_hidden_size": 48} | vision
+    parts = [(f"{processor}ImageProcessor", image), (f"{processor}VideoProcessor", video)]
+    return seeing(kind, text, vision, processor, parts, **ids)
+
+
+def area(least, most):
+    return {"size": {"shortest_edge": least, "longest_edge": most}}
