@@ -68,3 +68,8 @@ def tiles_then_whole(picture: View, tile: int, grid: tuple[int, int], filter: st
     if rows * columns == 1:
         return Cut({"whole": [whole]})
     return Cut({"tile": picture.resize(rows * tile, columns * tile, filter).tiles(tile), "whole": [whole]}, grid)
+
+
+def frame_rate(frames: int, duration: float) -> float:
+    """Rounded, since the last digit of 30.000000000000004 would move frames."""
+    return round(frames / duration, 10)

@@ -6,6 +6,7 @@ Each modality has two functions over one geometry: one reads the header alone, a
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -17,7 +18,7 @@ from mmproj.media.image.reading import ImageSource, image_size, read_sized
 from mmproj.media.image.resize import Resizer, check_view, render, source_size
 from mmproj.media.video.reading import OpenVideo, Sampled, VideoSource, check_sampled, open_video, shown_at
 from mmproj.plumbing.threads import ahead, reserve
-from mmproj.spec.geometry import Cutter, PieceRole, Sampler, View, Windows
+from mmproj.spec.geometry import Cut, Cutter, PieceRole, Sampler, View, Windows
 
 Size = tuple[int, ...]
 
@@ -51,9 +52,9 @@ def check_tokens(modality: str, tokens: int, features: bool) -> None:
         raise MediaError(f"it would give {tokens:,} tokens, past the limit of {most:,}; {way_out}")
 
 
-def _cut(cutter: Cutter, size: tuple[int, int]) -> tuple[list[View], CutItem]:
+def _cut(cut_of: Callable[[View], Cut], size: tuple[int, int]) -> tuple[list[View], CutItem]:
     check_size(*size)
-    cut = cutter.cut(View(*size))
+    cut = cut_of(View(*size))
     views = [view for alike in cut.views.values() for view in alike]
     roles = [role for role, alike in cut.views.items() for _ in alike]
     for view in views:
@@ -62,7 +63,7 @@ def _cut(cutter: Cutter, size: tuple[int, int]) -> tuple[list[View], CutItem]:
 
 
 def picture_outline(size: tuple[int, int], cutter: Cutter) -> CutItem:
-    return _cut(cutter, size)[1]
+    return _cut(cutter.cut, size)[1]
 
 
 def image_outline(source: ImageSource, cutter: Cutter) -> CutItem:
@@ -72,8 +73,8 @@ def image_outline(source: ImageSource, cutter: Cutter) -> CutItem:
 def image_pieces(
     source: ImageSource, cutter: Cutter, admit: Callable[[CutItem], object] = id, resizer: Resizer | None = None
 ) -> CutItem:
-    pixels, size = read_sized(source, lambda size: source_size(_cut(cutter, size)[0]))
-    views, outline = _cut(cutter, size)
+    pixels, size = read_sized(source, lambda size: source_size(_cut(cutter.cut, size)[0]))
+    views, outline = _cut(cutter.cut, size)
     admit(outline)
     return replace(outline, read=render(pixels, views, resizer))
 
@@ -98,13 +99,22 @@ def audio_pieces(source: AudioSource, windows: Windows) -> CutItem:
     return CutItem([excerpt.size for excerpt in excerpts], duration=audio.length / windows.rate, read=read)
 
 
-def _sampled(source: VideoSource, video: OpenVideo, sampler: Sampler) -> tuple[list[int], View, CutItem]:
-    count = len(video.times)
+def _sampled(source: VideoSource, video: OpenVideo, sampler: Sampler) -> tuple[list[int], list[View], CutItem]:
+    count, group = len(video.times), sampler.group
     indices = shown_at(video, range(count) if isinstance(source, Sampled) else sampler.pick(count, video.duration))
-    check_view(view := sampler.view(View(*video.size), len(indices)))
-    pieces, times = math.ceil(len(indices) / sampler.group), tuple(video.times[index] for index in indices)
-    outline = CutItem([view.size] * pieces, ["frame"] * pieces, video.size, arrangement=(pieces,))
-    return indices, view, replace(outline, times=times, duration=video.duration)
+    views, one = _cut(partial(sampler.cut, len(indices)), video.size)
+    groups = [min(group, len(indices) - first) for first in range(0, len(indices), group)]
+    sizes: list[Size] = [
+        (frames * view.height, view.width, frames) if sampler.stacked else view.size
+        for frames in groups
+        for view in views
+    ]
+    times = tuple(video.times[index] for index in indices)
+    return (
+        indices,
+        views,
+        CutItem(sizes, [*one.roles] * len(groups), video.size, (len(sizes),), one.tiles, times, video.duration),
+    )
 
 
 def video_outline(source: VideoSource, sampler: Sampler) -> CutItem:
@@ -117,17 +127,17 @@ def video_pieces(
 ) -> CutItem:
     """`admit` may refuse the outline, before any frame is converted."""
     with open_video(source) as video:
-        indices, view, outline = _sampled(source, video, sampler)
+        indices, views, outline = _sampled(source, video, sampler)
         admit(outline)
-        check_sampled(len(indices), *view.size, "sample fewer with the option video_num_frames")
-        reserve(3 * len(indices) * math.prod(view.size))
-        frames = list(ahead(lambda pixels: render(pixels, [view], resizer), video.read(indices)))
-    frames += frames[-1:] * (-len(frames) % sampler.group)
+        check_sampled(len(indices) * len(views), *views[-1].size, "sample fewer with the option video_num_frames")
+        reserve(3 * len(indices) * sum(math.prod(view.size) for view in views))
+        frames = list(ahead(lambda pixels: render(pixels, views, resizer), video.read(indices)))
+    frames += [] if sampler.stacked else frames[-1:] * (-len(frames) % sampler.group)
 
     def read() -> Iterator[torch.Tensor]:
         for first in range(0, len(frames), sampler.group):
-            group = [frame()[0] for frame in frames[first : first + sampler.group]]
-            yield torch.cat(group) if len(group) > 1 else group[0]
+            for group in zip(*(frame() for frame in frames[first : first + sampler.group]), strict=True):
+                yield torch.cat(group) if len(group) > 1 else group[0]
 
     return replace(outline, read=read)
 

@@ -124,7 +124,7 @@ class Writer:
         """The text around an item of each modality, with more tiles than any model cuts."""
         pieces = (*[Piece("tile", 1, 1)] * 32**2, Piece("whole", 2, 2))
         item = Embedding(torch.empty(0, 0), "image", (2, 1, 1), (32, 32), (0.0, 1.0), 2.0, pieces=pieces)
-        phrases = ((*each.delimiters, *each.phrase(item)) for each in self.dialect.placeholders.values())
+        phrases = ((*each.delimiters, each.label(0), *each.phrase(item)) for each in self.dialect.placeholders.values())
         return [part for phrase in phrases for part in phrase if isinstance(part, str)]
 
     def _for_template(self, part: dict[str, str]) -> dict[str, str]:
@@ -169,7 +169,9 @@ class Writer:
         return Written(expanded, tuple(map(placed, laid)), chosen_rows)
 
     def _lay_out(self, rendered: str, embeddings: Sequence[Embedding]) -> tuple[str, list[_Laid]]:
-        waiting = {name: [each for each in embeddings if each.modality == name] for name in self._placeholders}
+        waiting = {
+            name: list(enumerate(each for each in embeddings if each.modality == name)) for name in self._placeholders
+        }
         marks = list(self._pattern.finditer(rendered))
         for name, given in waiting.items():
             if (found := sum(mark.lastgroup == name for mark in marks)) != len(given):
@@ -177,8 +179,8 @@ class Writer:
         text, laid, done = "", [], 0
         for mark in marks:
             name, runs = str(mark.lastgroup), {}
-            embedding, start = waiting[name].pop(0), len(text) + mark.start() - done
-            text += rendered[done : mark.start(name)]
+            (number, embedding), start = waiting[name].pop(0), len(text) + mark.start() - done
+            text += rendered[done : mark.start(name)] + self._placeholders[name].label(number)
             for part in self._placeholders[name].phrase(embedding):
                 if isinstance(part, int):
                     runs[len(text)] = part

@@ -28,6 +28,8 @@ class Placeholder(NamedTuple):
     """What the template writes around the marker. They belong to the item."""
     as_text: bool = False
     """The published template drops this modality, so its marker is passed to it as text."""
+    label: Callable[[int], str] = lambda number: ""
+    """What stands before the phrase, from the item's number among the prompt's items of its modality."""
 
 
 @dataclass(frozen=True)

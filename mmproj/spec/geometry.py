@@ -48,6 +48,11 @@ class View:
         corner = ((height - self.height) // 2, (width - self.width) // 2) if centred else (0, 0)
         return self if (height, width) == self.size else View(height, width, self, corner=corner, fill=fill)
 
+    def divided(self, rows: int, columns: int) -> list[View]:
+        """That many equal parts, in raster order."""
+        height, width = self.height // rows, self.width // columns
+        return [self.crop(y * height, x * width, height, width) for y, x in product(range(rows), range(columns))]
+
     def tiles(self, side: int, kept: int | None = None) -> list[View]:
         """The squares that it divides into, in raster order. Of each, only `kept` pixels a side may be wanted."""
         corners = product(range(0, self.height, side), range(0, self.width, side))
@@ -82,11 +87,18 @@ class Sampler(NamedTuple):
 
     pick: Callable[[int, float], Sequence[int]]
     """From the count of frames and the duration, rising indices as if the frame rate were constant."""
-    view: Callable[[View, int], View]
-    """From a frame and the count of picked frames, the view of it."""
+    view: Callable[[View, int], View | Cut]
+    """From a frame and the count of picked frames, the view of it, or its several views."""
     sizing: Sizing
     group: int = 1
     """Frames to a piece. The last frame is repeated to fill the last piece."""
+    stacked: bool = False
+    """No frame is repeated. A piece's frames lie one below another, and its size ends with their count."""
+
+    def cut(self, count: int, frame: View) -> Cut:
+        """What is encoded of one of `count` frames."""
+        views = self.view(frame, count)
+        return views if isinstance(views, Cut) else Cut({"frame": [views]})
 
 
 def evenly(count: int, frames: int) -> list[int]:

@@ -11,7 +11,7 @@ import numpy as np
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, token_id
 from mmproj.builders.grid_handoff import GridHandoff
-from mmproj.builders.sizing import area_fitter
+from mmproj.builders.sizing import area_fitter, frame_rate
 from mmproj.builders.towers.glm_vit import GlmVit
 from mmproj.builders.towers.qwen_vit import QwenVit
 from mmproj.hir import Node
@@ -51,7 +51,7 @@ def _is_4_6(config: Config) -> bool:
 
 def paced(frames: int, duration: float, rate: float, count: int) -> list[int]:
     """At most `count` frames. They come at that rate if the whole seconds give just as many, and else evenly."""
-    picked, due, interval = [], 0.0, 1 / _frame_rate(frames, duration)
+    picked, due, interval = [], 0.0, 1 / frame_rate(frames, duration)
     for frame in range(frames):
         if frame * interval >= due:
             picked.append(frame)
@@ -61,11 +61,6 @@ def paced(frames: int, duration: float, rate: float, count: int) -> list[int]:
         return picked
     last = picked[-1] if len(picked) < count <= frames else frames - 1
     return sorted(set(np.linspace(0, last, max(count, 1), dtype=int).tolist()))
-
-
-def _frame_rate(frames: int, duration: float) -> float:
-    """Rounded, since the last digit of 30.000000000000004 would move frames."""
-    return round(frames / duration, 10)
 
 
 def sampler(config: Config) -> Sampler:
@@ -87,7 +82,7 @@ def _by_length(group: int, frames: int, duration: float) -> list[int]:
 
 
 def _at_rate(rate: float, longest: float, frames: int, duration: float) -> Sequence[int]:
-    own = _frame_rate(frames, duration)
+    own = frame_rate(frames, duration)
     if duration <= longest:
         places = [number * own / rate for number in range(max(int(duration * rate), 1))]
     elif int(longest * rate) < frames:

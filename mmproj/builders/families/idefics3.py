@@ -8,13 +8,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from tokenizers import Tokenizer, pre_tokenizers
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import linear
 from mmproj.builders.layers.patches import resize_filter
+from mmproj.builders.layers.resampling import slot_edges
 from mmproj.builders.towers.vit import Vit
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
@@ -56,9 +56,8 @@ def vision(config: Config, g: Builder, video: bool = False) -> Node:
 
 def _slots(patches: int, slots: int) -> np.ndarray:
     """The table's slot for each patch along a side. It is not always the identity: the model rounds in float32."""
-    edges = torch.arange(1 / slots, 1.0, 1 / slots, dtype=torch.float32, device="cpu").numpy()
     places = np.arange(patches, dtype=np.float32) * (np.float32(1) / np.float32(patches))
-    return np.searchsorted(edges, places, side="right")
+    return np.searchsorted(slot_edges(slots), places, side="right")
 
 
 def _longest_edge(size: Settings) -> int:

@@ -13,6 +13,7 @@ from mmproj.builders.layers.common import (
     layer_norm,
     linear,
     mlp,
+    paired_heads,
     projections,
     rms_norm,
     rope_theta,
@@ -27,6 +28,6 @@ from mmproj.builders.layers.common import (
 
 __all__ = [
     "Block", "Tables", "activation", "attend", "blocks_of", "ceil_div", "clipped_linear", "convolution", "gated_mlp",
-    "gelu", "layer_norm", "linear", "mlp", "plain_mlp", "projections", "rms_norm", "rope_theta", "row_numbers",
-    "rows_of", "self_attention", "sinusoids", "split_heads", "with_first_row", "zero_padded",
+    "gelu", "layer_norm", "linear", "mlp", "paired_heads", "plain_mlp", "projections", "rms_norm", "rope_theta",
+    "row_numbers", "rows_of", "self_attention", "sinusoids", "split_heads", "with_first_row", "zero_padded",
 ]  # fmt: skip

@@ -77,6 +77,16 @@ def projections(x: Node, w: Weights, biased: str = "qkv") -> list[Node]:
     return [linear(x, w[f"{name}_proj"], x.width, name in biased) for name in "qkv"]
 
 
+def paired_heads(x: Node, weight: Node, bias: Node, heads: int) -> Node:
+    """Queries or keys, for a model that rotates neighbouring channels together.
+
+    `ops.rotate` pairs the halves of a head, so the layer's rows are put in that order. Scores do not change by it.
+    """
+    half = weight.extent(0) // heads // 2
+    weight = weight.reshape(-1, half, 2, x.width).permute(0, 2, 1, 3).reshape(-1, x.width)
+    return split_heads(ops.linear(x, weight, bias.reshape(-1, half, 2).permute(0, 2, 1).reshape(-1)), heads)
+
+
 def self_attention(
     x: Node,
     w: Weights,
@@ -118,8 +128,8 @@ def rows_of(x: Node, counts: Node, first: Node | int = 0) -> Node:
     return ops.take(x, row_numbers(x, counts, first))
 
 
-def with_first_row(x: Node, row: Node) -> Node:
-    """Each item behind one more row, such as a class token."""
+def with_first_row(x: Node, row: Node | int) -> Node:
+    """Each item of [rows, channels] behind one more row, such as a class token."""
     place = ops.positions(lengths := x.lengths + 1)
     is_own = ops.clamp(place, high=1).to(x.dtype).reshape(-1, 1)
     own = ops.take(x, ops.spread(ops.starts(x.lengths), lengths) + ops.clamp(place - 1, low=0))

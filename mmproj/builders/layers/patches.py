@@ -19,16 +19,24 @@ class Patches:
     """Declares a graph's pictures, and lays out their patches.
 
     The patches of a `merge` x `merge` block are adjacent. Blocks come in raster order, or with `window`, one
-    square of that many blocks a side after another. An item is `frames` pictures of one size.
+    square of that many blocks a side after another. An item is `frames` pictures of one size. With `stacked`
+    they lie one below another as one picture, and `counts` says how many each item has.
     """
 
-    def __init__(self, g: Builder, side: int, merge: int = 1, frames: int = 1, window: int | None = None) -> None:
+    def __init__(
+        self, g: Builder, side: int, merge: int = 1, frames: int = 1, window: int | None = None, stacked: bool = False
+    ) -> None:
         self.g, self.side, self.merge, self.frames, self.window = g, side, merge, frames, window
-        height, width = g.declare_sizes(2)
+        self.stacked = stacked
+        height, width, *counts = g.declare_sizes(2 + stacked)
+        self.counts, sides = (
+            counts[0] if stacked else ops.ones(height),
+            ops.narrow(g.sizes, 1, 0, 2) if stacked else g.sizes,
+        )
         block = side * merge
         self._guards = (
-            g.guard(g.sizes >= block, f"each side must be at least {block} pixels"),
-            g.guard(ops.eq(g.sizes % block, 0), f"each side must be a multiple of {block} pixels"),
+            g.guard(sides >= block, f"each side must be at least {block} pixels"),
+            g.guard(ops.eq(sides % block, 0), f"each side must be a multiple of {block} pixels"),
         )
         self._rows, self._columns = height // block, width // block
         self._blocks = self._rows * self._columns
@@ -56,6 +64,11 @@ class Patches:
         """An item's value at each of its patches."""
         return ops.spread(per_item, self.lengths)
 
+    def within_frames(self) -> tuple[Node, Node]:
+        """Each patch's row within its frame, and for each item the rows of a frame."""
+        rows = self.rows // self.counts if self.stacked else self.rows
+        return self.y % self.each(rows) if self.stacked else self.y, rows
+
     def pixels(self, settings: Settings, mean: Colour = HALF, std: Colour = HALF, normalize: bool = True) -> Node:
         """Normalised patches, each flattened as (frame, row, column, channel). The keywords are defaults."""
         scale = np.full(3, settings.positive("rescale_factor", 1 / 255) if settings.get("do_rescale", True) else 1.0)
@@ -66,10 +79,11 @@ class Patches:
         # Files write the same constants with more or fewer digits.
         self.g.depends_on(pixel_scale=_rounded(scale), pixel_shift=_rounded(shift))
         repeats = self.frames * self.side**2
-        x = self._gather().to(torch.float32) * self.g.constant("pixel_scale", np.tile(scale, repeats))
+        x = self.levels().to(torch.float32) * self.g.constant("pixel_scale", np.tile(scale, repeats))
         return x - self.g.constant("pixel_shift", np.tile(shift, repeats)) if shift.any() else x
 
-    def _gather(self) -> Node:
+    def levels(self) -> Node:
+        """The patches as they are given, in uint8."""
         # One line of a patch is contiguous in its picture, so a single lookup of lines cuts every picture.
         side, lines_per_patch = self.side, self.frames * self.side
         pixels = ops.media("pixels", self.lengths * (lines_per_patch * side), torch.uint8, (3,))
@@ -94,12 +108,24 @@ class Patches:
         return self.g.guard(ops.eq(self.g.sizes, size), f"it takes tiles of {size}x{size} pixels")
 
     def rotary(
-        self, places: tuple[Node, Node], angles: int, theta: float, groups: int = 1, stagger: float = 0
+        self,
+        places: tuple[Node, Node],
+        angles: int,
+        theta: float,
+        groups: int = 1,
+        stagger: float = 0,
+        alternating: bool = False,
     ) -> Tables:
-        """With `angles` angles for each of the two axes. The second one's rates are `stagger` steps slower."""
-        rates = [self.g.constant("rotary_rates", theta ** -((np.arange(angles) + by) / angles)) for by in (0, stagger)]
-        turns = ops.concat(
-            1, *(at.to(torch.float32).reshape(-1, 1) * own for at, own in zip(places, rates, strict=True))
+        """With `angles` angles for each of the two axes, which follow one another unless they are `alternating`.
+
+        The second axis turns `stagger` steps more slowly than the first.
+        """
+        parts = [
+            place.to(torch.float32).reshape(-1, 1) * self.g.constant("rotary_rates", theta ** -(steps / angles))
+            for place, steps in zip(places, (np.arange(angles), np.arange(angles) + stagger), strict=True)
+        ]
+        turns = (
+            ops.concat(2, *(part.reshape(-1, angles, 1) for part in parts)) if alternating else ops.concat(1, *parts)
         )
         turns = turns.reshape(-1, groups, 2 * angles // groups)
         return ops.cos(turns), ops.sin(turns)
@@ -119,8 +145,13 @@ class Patches:
             lengths, columns, (row, column) = self.lengths, self.columns, (self.y, self.x)
         else:
             lengths, columns, (row, column) = self._blocks, self._columns, self._block_places()
-        place = ops.spread(ops.starts(lengths), lengths) + row * ops.spread(columns, lengths) + column
-        return ops.take(x, ops.argsort(place))
+        return in_raster_order(x, lengths, columns, row, column)
+
+
+def in_raster_order(x: Node, lengths: Node, columns: Node, row: Node, column: Node) -> Node:
+    """From each item's count of rows and its width, and the place of each row of x in its item."""
+    place = ops.spread(ops.starts(lengths), lengths) + row * ops.spread(columns, lengths) + column
+    return ops.take(x, ops.argsort(place))
 
 
 def grid_of(rows: Node, columns: Node) -> Node:

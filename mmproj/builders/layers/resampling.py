@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
 from mmproj.builders.layers.patches import Patches
@@ -52,9 +53,14 @@ def stretched(table: Node, patches: Patches, taps: Callable[[Node, Node, Node], 
     side = math.isqrt(table.extent(0))
     rows, columns = (
         taps(place, patches.each(count), ops.ones(place) * side)
-        for place, count in ((patches.y, patches.rows), (patches.x, patches.columns))
+        for place, count in (patches.within_frames(), (patches.x, patches.columns))
     )
     return blended(table, rows, columns, lambda row, column: row * side + column)
+
+
+def slot_edges(slots: int) -> np.ndarray:
+    """Where each of equal slots from 0 to 1 begins, but the first. They are rounded as torch rounds them."""
+    return torch.arange(1 / slots, 1.0, 1 / slots, dtype=torch.float32, device="cpu").numpy()
 
 
 def tent(place: Node, count: Node, old_count: int) -> Node:
