@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterable
 from mmproj.builders.layers.patches import resize_filter
 from mmproj.errors import MediaError
 from mmproj.spec.config import Settings
-from mmproj.spec.geometry import Cut, Sizing, View
+from mmproj.spec.geometry import Cut, Cutter, Sizing, View
 
-Fit = Callable[[View, tuple[int, int], int], View]
+MOST_TILES = 256
+
+Pair = tuple[int, int]
+Tilings = Iterable[Pair]
+Fit = Callable[[View, Pair, int], View]
 """Resizes a picture as if it had the given sides, so that a count of such frames have an area within bounds."""
 
 
@@ -43,13 +47,13 @@ def area_fitter(settings: Settings, token: int, least: int, most: int) -> tuple[
     return fit, {"min_pixels": least, "max_pixels": most, "filter": filter}
 
 
-def tilings(least: int, most: int) -> list[tuple[int, int]]:
+def tilings(least: int, most: int) -> list[Pair]:
     """Each count of columns and of rows that makes from `least` to `most` tiles."""
     counts = range(1, most + 1)
     return [(columns, rows) for columns in counts for rows in counts if least <= columns * rows <= most]
 
 
-def closest_tiling(picture: View, tile: int, choices: Iterable[tuple[int, int]]) -> tuple[int, int]:
+def closest_tiling(picture: View, tile: int, choices: Tilings) -> Pair:
     """The rows and columns, of some `tilings`, whose shape is closest to the picture's.
 
     Of several that are equally close, it is the largest that the picture fills by more than half.
@@ -62,12 +66,25 @@ def closest_tiling(picture: View, tile: int, choices: Iterable[tuple[int, int]])
     return rows, columns
 
 
-def tiles_then_whole(picture: View, tile: int, grid: tuple[int, int], filter: str) -> Cut:
-    """A picture stretched over that grid of tiles, and then as one tile. With a grid of one, just the latter."""
-    whole, (rows, columns) = picture.resize(tile, tile, filter), grid
-    if rows * columns == 1:
-        return Cut({"whole": [whole]})
-    return Cut({"tile": picture.resize(rows * tile, columns * tile, filter).tiles(tile), "whole": [whole]}, grid)
+def tiler(
+    settings: Settings, tile: int, splits: bool, least: int, most: int, choose: Callable[[View, Tilings], Pair]
+) -> Cutter:
+    """Stretches a picture over the rows and columns of tiles that `choose` gives, and then over one tile."""
+    settings.section("size").require(height=tile, width=tile)
+    if not least <= most <= MOST_TILES:
+        raise settings.refusal("max_patches", f"it must be from {least} to {MOST_TILES}")
+    if not splits and (idle := settings.options & {"min_patches", "max_patches"}):
+        raise settings.refusal(min(idle), "it has no effect with crop_to_patches=False")
+    choices, filter = tilings(least, most) if splits else [(1, 1)], resize_filter(settings, 3)
+
+    def cut(picture: View) -> Cut:
+        whole, (rows, columns) = picture.resize(tile, tile, filter), choose(picture, choices)
+        if rows * columns == 1:
+            return Cut({"whole": [whole]})
+        tiles = picture.resize(rows * tile, columns * tile, filter).tiles(tile)
+        return Cut({"tile": tiles, "whole": [whole]}, (rows, columns))
+
+    return Cutter(cut, {"crop_to_patches": splits, "min_patches": least, "max_patches": most, "filter": filter})
 
 
 def frame_rate(frames: int, duration: float) -> float:

@@ -123,7 +123,7 @@ class Writer:
     def _sample_phrases(self) -> list[str]:
         """The text around an item of each modality, with more tiles than any model cuts."""
         pieces = (*[Piece("tile", 1, 1)] * 32**2, Piece("whole", 2, 2))
-        item = Embedding(torch.empty(0, 0), "image", (2, 1, 1), (32, 32), (0.0, 1.0), 2.0, pieces=pieces)
+        item = Embedding(torch.empty(0, 0), "image", (2, 1, 1), (32, 32), (0.0,) * 8, 2.0, pieces=pieces)
         phrases = ((*each.delimiters, each.label(0), *each.phrase(item)) for each in self.dialect.placeholders.values())
         return [part for phrase in phrases for part in phrase if isinstance(part, str)]
 

@@ -24,18 +24,17 @@ from mmproj.builders.layers import (
 )
 from mmproj.builders.layers.blocks import Layer
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, resize_filter
-from mmproj.builders.sizing import closest_tiling, tiles_then_whole, tilings
+from mmproj.builders.sizing import closest_tiling, tiler
 from mmproj.builders.towers.vit import Vit, tapped_depths
 from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cut, Cutter, Sampler, View
+from mmproj.spec.geometry import Cutter, Sampler
 from mmproj.spec.handoff import PiecesHandoff
 from mmproj.spec.stock import Stock
 
 OPTIONS = "crop_to_patches", "min_patches", "max_patches"
-MOST_TILES = 256
 
 
 def _tower(config: Config) -> Vit:
@@ -90,19 +89,11 @@ def _splits(config: Config) -> bool:
 
 
 def cutter(config: Config) -> Cutter:
-    settings, tile, filter = config.image, _tower(config).image, resize_filter(config.image, 3)
-    settings.section("size").require(height=tile, width=tile)
+    settings, tile = config.image, _tower(config).image
     least, most = settings.positive("min_patches", 1), settings.positive("max_patches", 12)
-    if not least <= most <= MOST_TILES:
-        raise settings.refusal("max_patches", f"it must be from min_patches, which is {least}, to {MOST_TILES}")
-    if not _splits(config) and (idle := settings.options.intersection(OPTIONS[1:])):
-        raise settings.refusal(min(idle), "it has no effect with crop_to_patches=False")
-    choices = tilings(least, most) if _splits(config) else [(1, 1)]
-
-    def cut(picture: View) -> Cut:
-        return tiles_then_whole(picture, tile, closest_tiling(picture, tile, choices), filter)
-
-    return Cutter(cut, dict(zip(OPTIONS, (_splits(config), least, most), strict=True)) | {"filter": filter})
+    return tiler(
+        settings, tile, _splits(config), least, most, lambda picture, choices: closest_tiling(picture, tile, choices)
+    )
 
 
 def sampler(config: Config) -> Sampler:

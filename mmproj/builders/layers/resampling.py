@@ -23,6 +23,13 @@ def neighbours(place: Node, count: Node, old_count: Node, align_corners: bool = 
     return [(scaled // steps, 1 - share), (ops.clamp(scaled // steps + 1, high=old_count - 1), share)]
 
 
+def fading(place: Node, count: Node, old_count: Node) -> Taps:
+    """The `neighbours`, where zeros lie around the old grid."""
+    centre = ((2 * place + 1) * old_count).to(torch.float32) / (2 * count).to(torch.float32)
+    inside = ops.clamp(ops.clamp(centre, high=old_count.to(torch.float32) - centre) + 0.5, high=1)
+    return [(old_place, share * inside) for old_place, share in neighbours(place, count, old_count)]
+
+
 def cubic(place: Node, count: Node, old_count: Node) -> Taps:
     """The four old places around each new one, as torch's bicubic interpolation finds them."""
     # One more old step keeps this positive.
