@@ -40,6 +40,8 @@ def conversations(name):
         second[0] = {"type": "video", "video": (numbered_frames(9, 50, 40)[::-1].copy(), 1.0)}
     if name.startswith(("glm4v", "glm_ocr")):  # its model takes images or video, never both
         first, second = [part("video")], [part("video", 1)]
+    if name.startswith(("kimi", "minicpm")):  # its processor repeats the frames of a slower video, or fails on it
+        second[0] = {"type": "video", "video": (numbered_frames(13, 50, 40), 3.0)}
     if name == "paligemma":  # it takes one question
         return [[{"role": "user", "content": [*each, text("What is the café?")]}] for each in (first + second, short)]
     if name == "qwen3_asr":  # its processor takes one clip
@@ -83,13 +85,15 @@ class Stock:
         if films := [film for row in videos for film in row]:
             metadata = [VideoMetadata(len(frames), rate, duration=len(frames) / rate) for frames, rate in films]
             media |= {"videos": [frames for frames, _ in films], "video_metadata": metadata}
+            media |= {"return_metadata": True} if self.model.config.model_type == "muse_glimmer" else {}
             media |= sampling_of(self.model.config.model_type, self.processor.video_processor)
         if any(clips):
             media["audio"] = [samples for row in clips for samples, _ in row]
         starts = bool(self.processor.tokenizer.bos_token) and texts[0].startswith(self.processor.tokenizer.bos_token)
         how = {"padding": True, "padding_side": padding_side, "add_special_tokens": not starts, "return_tensors": "pt"}
         inputs = self.processor(text=texts, **media, **how, **self.options)
-        return {key: value for key, value in inputs.items() if isinstance(value, torch.Tensor)}
+        tensors = {key: value for key, value in inputs.items() if isinstance(value, torch.Tensor)}
+        return {key: value.float() if value.dtype == torch.bfloat16 else value for key, value in tensors.items()}
 
     def _prefixed(self, batch, padding_side):
         images = _media(batch, "image")

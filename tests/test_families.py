@@ -219,7 +219,7 @@ def test_features_of_a_windowed_tower_are_in_picture_order(tiny, reference):
     assert error(tower.merger(by_block).detach(), reference("qwen2_5_vl").encode("image", picture)[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if "-" not in name])
+@pytest.mark.parametrize("name", [name for name in TINY if "-" not in name and name != "kimi_k25"])
 def test_names_as_transformers_holds_them_in_memory_load_too(tmp_path, front, name):
     ours = mmproj.load(TINY[name].write(tmp_path, save_original_format=False), device="cpu")
     for modality in ours.modalities:

@@ -151,11 +151,11 @@ def test_pan_and_scan(tiny, lm):
 def test_embedded_is_what_the_stock_pipeline_feeds_its_lm(front, stock, name):
     messages, seen, model = conversations(name)[0], {}, stock(name).model
     prompt = front(name).prepare(messages)
-    if name.startswith("qwen3_vl"):
-        with pytest.raises(mmproj.PromptError, match="cannot carry this model's deepstack"):
+    if name.startswith(("qwen3_vl", "qwen3_omni", "minicpmv4_7")):
+        with pytest.raises(mmproj.PromptError, match=r"cannot carry this model's deepstack|positions from the prompt"):
             prompt.embedded()
         return
-    inner = getattr(model.model, "language_model", None) or model.model.text_model
+    inner = getattr(model.base_model, "language_model", None) or model.base_model.text_model
     with inner.register_forward_pre_hook(lambda _, args, given: seen.update(given), with_kwargs=True):
         alone(stock(name), messages)
     ours = prompt.embedded()

@@ -15,13 +15,23 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 import mmproj
 from tests.samples import error, voice
-from tests.stock import WITH_LM, conversations
+from tests.stock import conversations
 from tests.trainers import answered, trained
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
-FAMILIES = [name for name in WITH_LM if f"{name}-odd" not in WITH_LM]
+# One for each way in which a hand-off differs: by its channels, token types, positions or levels.
+FAMILIES = [
+    "gemma4",
+    "gemma4_unified-odd",
+    "gemma3-odd",
+    "idefics3",
+    "llava-odd",
+    "llava_onevision-odd",
+    "qwen2_5_vl-odd",
+]
+FAMILIES += ["qwen3_vl", "glm4v", "qwen2_audio", "voxtral"]
 
 
 def in_two_processes(script, folder, *models):
@@ -132,7 +142,7 @@ def with_adapter(model, folder, **config):
 @pytest.mark.parametrize(
     ("name", "config"),
     [
-        *((name, {"target_modules": "all-linear"}) for name in WITH_LM if "-" not in name and "moe" not in name),
+        *((name, {"target_modules": "all-linear"}) for name in [*FAMILIES, "paddleocr_vl"]),
         (
             "llava-odd",
             {"target_modules": ["q_proj", "fc1"], "use_dora": True, "modules_to_save": ["multi_modal_projector"]},

@@ -19,6 +19,7 @@ _MERGES = [
 ]
 _ROLES = ["pad", "bos", "eos", "turn", "image", "video", "audio", "boi", "eoi", "boa", "eoa"]
 IDS = {role: len(_BYTES) + len(_MERGES) + number for number, role in enumerate(_ROLES)}
+IDS["newline"] = _BYTES.index("Ċ")
 
 GEMMA4 = {"image": "<|image|>", "video": "<|video|>", "audio": "<|audio|>", "boi": "<|image>", "eoi": "<image|>"}
 GEMMA4 |= {"boa": "<|audio>", "eoa": "<audio|>"}
@@ -50,13 +51,38 @@ def _tokenizer(spellings, named=None, more=(), adds_bos=False):
     core.add_special_tokens([*(tokens[role] for role in _ROLES), *more])
     if adds_bos:
         core.post_processor = processors.TemplateProcessing(f"{tokens['bos']} $A", None, [(tokens["bos"], IDS["bos"])])
-    extra = {f"{name}_token": tokens[role] for name, role in (named or {}).items()}
+    extra = {f"{name}_token": tokens.get(role, role) for name, role in (named or {}).items()}
     ends = {f"{role}_token": tokens[role] for role in ("pad", "bos", "eos")}
     return tf.PreTrainedTokenizerFast(tokenizer_object=core, extra_special_tokens=extra, **ends)
 
 
 def for_processor(name):
     """A tokenizer and a template."""
+    if name.startswith("Cohere"):
+        tokens = {"image": "<|IMG_PATCH|>", "boi": "<|START_OF_IMG|>", "eoi": "<|END_OF_IMG|>"}
+        named = {"image": "image", "boi": "boi", "eoi": "eoi", "img_line_break": "boa"}
+        return _tokenizer(tokens | {"boa": "<|IMG_LINE_BREAK|>"}, named), _template(image=tokens["image"])
+    if name.startswith("Llama4"):
+        tokens = {"image": "<|patch|>", "boi": "<|image_start|>", "eoi": "<|image_end|>"}
+        more = ["<|image|>", "<|tile_x_separator|>", "<|tile_y_separator|>"]
+        return _tokenizer(tokens, more=more, adds_bos=True), _template("{{ bos_token }}", image="<|image|>")
+    if name.startswith("Kimi"):
+        tokens = {"image": "<|media_pad|>", "video": "<|kimi_k25_video_placeholder|>"}
+        tokenizer = _tokenizer(
+            tokens, {role: role for role in tokens}, [f"<|media_{part}|>" for part in ("begin", "content", "end")]
+        )
+        image = "<|media_begin|>image<|media_content|><|media_pad|><|media_end|>"
+        return tokenizer, _template(image=image, video=tokens["video"])
+    if name.startswith("MiniCPM"):
+        tokens = QWEN | {"boi": "<image>", "eoi": "</image>", "boa": "<slice>", "eoa": "</slice>"}
+        named = {"image_start": "boi", "image_end": "eoi", "slice_start": "boa", "slice_end": "eoa"}
+        named |= {"image": "image", "video": "video", "image_id_start": "<image_id>", "image_id_end": "</image_id>"}
+        marks = {kind: QWEN[kind] + "{{ '\\n' }}" for kind in ("image", "video")}
+        return _tokenizer(tokens, named, ["<image_id>", "</image_id>"]), _template(**marks)
+    if name.startswith("Muse"):
+        tokens = {"image": "<|patch|>", "video": "<|video|>", "boi": "<|image_start|>", "eoi": "<|image_end|>"}
+        more = [f"<|vid_{mark}|>" for mark in ("start", "frame_separator", "end")]
+        return _tokenizer(tokens, more=more), _template(image="<|patch|>", video="<|video|>")
     if name.startswith("Pixtral"):
         tokens = {"image": "[IMG]", "boi": "[IMG_BREAK]", "eoi": "[IMG_END]"}
         return _tokenizer(tokens, adds_bos=True), _template("{{ bos_token }}", image="[IMG]")

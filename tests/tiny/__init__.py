@@ -17,6 +17,7 @@ from tests.tiny.recipes import (
     lfm2,
     listener,
     llava,
+    minicpm,
     pixtral,
     qwen,
     seeing,
@@ -55,6 +56,11 @@ ROUTED = {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_siz
 GLM5 = ROUTED | {"num_key_value_heads": 2, "layer_types": ["linear_attention", "full_attention"], "hc_mult": 2}
 GLM5 |= dict.fromkeys(["kv_lora_rank", "q_lora_rank", "v_head_dim", "qk_nope_head_dim", "index_head_dim"], 16)
 GLM5 |= {"linear_head_dim": 16, "linear_num_heads": 2, "index_n_heads": 2, "hc_sinkhorn_iters": 2}
+LATENT = ROUTED | {"num_key_value_heads": 2, "first_k_dense_replace": 2, "kv_lora_rank": 16, "q_lora_rank": 16}
+LATENT |= dict.fromkeys(["v_head_dim", "qk_nope_head_dim", "qk_rope_head_dim"], 8)
+LLAMA_WIDTHS = ["projector_input_dim", "projector_output_dim", "vision_output_dim"]
+CANVAS = {"image_start_id": IDS["boi"], "image_end_id": IDS["eoi"], "newline_id": IDS["newline"]}
+CANVAS |= {"slice_start_id": IDS["boa"], "slice_end_id": IDS["eoa"]}
 
 TINY = {
     "gemma4_unified": gemma4("unified", {"mm_embed_dim": 40, "output_proj_dims": 40}, {}, TWO_WAY),
@@ -179,6 +185,42 @@ TINY = {
         "Exaone4_5_",
         [("Qwen2VLImageProcessor", area(4096, 100_000)), ("Qwen2VLVideoProcessor", area(8192, 60_000))],
         video_token_id=IDS["video"],
+    ),
+    "minicpmv4_6": minicpm("MiniCPMV4_6", HYBRID),
+    "minicpmv4_7": minicpm("MiniCPMV4_7", HYBRID | {"rope_parameters": M_ROPE["rope_parameters"]}, **CANVAS),
+    "cohere2_vision": seeing(
+        "Cohere2Vision",
+        {"model_type": "cohere2"},
+        VIT | SIGLIP | {"image_size": 96},
+        "Cohere2Vision",
+        [("Cohere2VisionImageProcessor", {"size": {"height": 96, "width": 96}, "patch_size": 3})],
+        alignment_intermediate_size=80,
+    ),
+    "llama4": seeing(
+        "Llama4",
+        {"head_dim": 24, "num_local_experts": 2, "intermediate_size_mlp": 64},
+        VIT | {"image_size": 84, "intermediate_size": 128} | dict.fromkeys(LLAMA_WIDTHS, 40),
+        "Llama4",
+        [("Llama4ImageProcessor", {"size": {"height": 84, "width": 84}})],
+    ),
+    "kimi_k25": seeing(
+        "Kimi_K25",
+        LATENT,
+        VIT | {"pos_emb_height": 9, "pos_emb_width": 9},
+        "Kimi_K25",
+        [("Kimi_K25ImageProcessor", {"max_patches": 300}), ("Kimi_K25VideoProcessor", {"max_patches": 30})],
+        projection_hidden_size=32,
+        video_token_id=IDS["video"],
+    ),
+    "muse_glimmer": seeing(
+        "MuseGlimmer",
+        {"head_dim": 24},
+        VIT | {"pos_emb_height": 6, "pos_emb_width": 6},
+        "MuseGlimmer",
+        [("MuseGlimmerImageProcessor", {"max_image_tokens": 90}), ("MuseGlimmerVideoProcessor", {})],
+        video_token_id=IDS["video"],
+        out_hidden_size=128,
+        projector_hidden_size=40,
     ),
     "whisper": Tiny(
         "WhisperForConditionalGeneration", WHISPER, None, {"feature_extractor": ("WhisperFeatureExtractor", {})}

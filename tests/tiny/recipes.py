@@ -172,3 +172,12 @@ def glm(kind, processor, text, vision, image, video):
 
 def area(least, most):
     return {"size": {"shortest_edge": least, "longest_edge": most}}
+
+
+def minicpm(kind, text, **config):
+    vision = VIT | {"num_hidden_layers": 3, "image_size": 980, "patch_size": 14}
+    parts = [
+        (f"MiniCPMV4_6{each}Processor", {"scale_resolution": side}) for each, side in (("Image", 140), ("Video", 70))
+    ]
+    config |= {"video_token_id": IDS["video"], "insert_layer_id": 1}
+    return seeing(kind, text | {"model_type": "qwen3_5_text"}, vision, kind, parts, **config)
