@@ -1,7 +1,7 @@
 """What a family of models consists of."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from mmproj.builders.builder import Builder
@@ -61,3 +61,8 @@ def lm_width(config: Config, default: int) -> int:
 def token_id(config: Config, name: str, default: int) -> int:
     """Older configs call it an index."""
     return config.model.get(f"{name}_token_id", config.model.get(f"{name}_token_index", default))
+
+
+def thinker(config: Config) -> Config:
+    """For a checkpoint that may also hold models that speak: the config of the part that reads and writes."""
+    return replace(config, model=config.model.section("thinker_config")) if "thinker_config" in config.model else config

@@ -29,6 +29,17 @@ class GridHandoff(Handoff):
             grids[f"{each.modality}_grid_thw"].append(each.grid)
         return {name: torch.tensor(own) * torch.tensor([1, self.merge, self.merge]) for name, own in grids.items()}
 
+    def encoder_output(self, embeddings: Sequence[Embedding]) -> Any:
+        from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
+
+        if not (levels := [list(level) for level in zip(*(each.deepstack for each in embeddings), strict=True)]):
+            return super().encoder_output(embeddings)
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=self.pooled(embeddings), deepstack_features=levels)
+
+    def piece_seconds(self, video: Embedding) -> float:
+        """How long each of its pieces lasts."""
+        return self.group * video.duration / len(video.times)
+
     def time_positions(self, embedding: Embedding, pieces: int) -> Tensor:
         """Where on the axis of time each piece lies."""
         return torch.arange(pieces)

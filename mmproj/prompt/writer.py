@@ -18,10 +18,11 @@ from mmproj.prompt.chat import Chat, check_variables
 from mmproj.prompt.placement import Placed
 from mmproj.prompt.template import Plain, Template, compiled, published_template
 from mmproj.prompt.vocabulary import Vocabulary, escaper
-from mmproj.spec.dialect import Dialect, Speller
+from mmproj.spec.dialect import Dialect, Speller, Weave
 from mmproj.spec.embedding import Embedding, Piece
 
 Escaper = Callable[[Any], Any]
+_WOVEN = "video", "audio"
 
 
 class _Laid(NamedTuple):
@@ -61,7 +62,7 @@ class Writer:
         }
         vocabulary.reserve(self._spelt.values())
         self._markers = {name: each.marker or self._spelt[name] for name, each in self._placeholders.items()}
-        self._pattern = re.compile("|".join(map(self._pattern_of, self._placeholders)))
+        self._pattern = re.compile("|".join([*self._woven_pattern(), *map(self._pattern_of, self._placeholders)]))
         self._escape_media = escaper(self._media_marks)
         self._escapers = lru_cache(maxsize=16)(self._escapers_for)
         self._published = published_template(checkpoint) or dialect.template
@@ -73,6 +74,12 @@ class Writer:
     def _pattern_of(self, modality: str) -> str:
         before, after = map(re.escape, self._placeholders[modality].delimiters)
         return f"(?:{before})?(?P<{modality}>{re.escape(self._markers[modality])})(?:{after})?"
+
+    def _woven_pattern(self) -> list[str]:
+        if self.dialect.weave is None:
+            return []
+        both = (self._markers[name].join(self._placeholders[name].delimiters) for name in _WOVEN)
+        return [f"(?P<woven>{re.escape(''.join(both))})"]
 
     def template(self, source: str | None, variables: Mapping[str, Any]) -> Template:
         """The caller's template or the model's, once it is known to use these variables."""
@@ -173,18 +180,32 @@ class Writer:
             name: list(enumerate(each for each in embeddings if each.modality == name)) for name in self._placeholders
         }
         marks = list(self._pattern.finditer(rendered))
+        names = [_WOVEN if mark.lastgroup == "woven" else (str(mark.lastgroup),) for mark in marks]
         for name, given in waiting.items():
-            if (found := sum(mark.lastgroup == name for mark in marks)) != len(given):
+            if (found := sum(name in each for each in names)) != len(given):
                 raise PromptError(f"the chat template places {found} of the messages' {len(given)} {name} parts")
         text, laid, done = "", [], 0
-        for mark in marks:
-            name, runs = str(mark.lastgroup), {}
-            (number, embedding), start = waiting[name].pop(0), len(text) + mark.start() - done
-            text += rendered[done : mark.start(name)] + self._placeholders[name].label(number)
-            for part in self._placeholders[name].phrase(embedding):
-                if isinstance(part, int):
-                    runs[len(text)] = part
-                text += part if isinstance(part, str) else self._spelt[name]
-            text, done = text + rendered[mark.end(name) : mark.end()], mark.end()
-            laid.append(_Laid(embedding, start, len(text), runs, done))
+        for mark, own in zip(marks, names, strict=True):
+            items, (first, last) = [waiting[name].pop(0) for name in own], mark.span(str(mark.lastgroup))
+            start, runs = len(text) + mark.start() - done, {name: dict[int, int]() for name in own}
+            text += rendered[done:first]
+            for part in self._phrase(items):
+                if not isinstance(part, str):
+                    runs[part[0]][len(text)] = part[1]
+                text += part if isinstance(part, str) else self._spelt[part[0]]
+            text, done = text + rendered[last : mark.end()], mark.end()
+            laid += [_Laid(each, start, len(text), runs[each.modality], done) for _, each in items]
         return text + rendered[done:], laid
+
+    def _phrase(self, items: Sequence[tuple[int, Embedding]]) -> Weave:
+        """For one item with its number among its kind, or for a video and its sound."""
+        (number, item), *sound = items
+        if self.dialect.weave is not None and item.modality == "video":
+            if not sound:
+                raise PromptError("with use_audio_in_video, each video needs its sound as the very next part")
+            return self.dialect.weave(item, sound[0][1])
+        own = self._placeholders[item.modality]
+        return [
+            own.label(number),
+            *(part if isinstance(part, str) else (item.modality, part) for part in own.phrase(item)),
+        ]

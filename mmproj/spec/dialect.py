@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer, processors
 
+from mmproj.spec.config import Modality
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.handoff import Handoff
 
@@ -14,6 +15,9 @@ Speller = Callable[[int], str]
 
 Phrase = Sequence[str | int]
 """How one item reads in a prompt: text, and counts of the item's rows, in order."""
+
+Weave = Sequence[str | tuple[Modality, int]]
+"""The same for a video together with its sound, so each count says whose rows it is of."""
 
 
 class Placeholder(NamedTuple):
@@ -42,6 +46,8 @@ class Dialect:
     """For checkpoints that publish none."""
     adjust_tokenizer: Callable[[Any, Mapping[str, Any]], None] | None = None
     """Given the tokenizer and its settings, changes it as transformers does for this family."""
+    weave: Callable[[Embedding, Embedding], Weave] | None = None
+    """If each video is followed by its sound: how the two read together, with their delimiters."""
 
 
 def add_nothing(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:

@@ -22,6 +22,8 @@ class Handoff:
 
     tables: tuple[str, ...] = "language_model.model.embed_tokens", "model.language_model.embed_tokens"
     """The names that its token table may have."""
+    model_type: str | None = None
+    """That of the transformers model which takes the prompts, if it is only a part of the checkpoint's."""
 
     def channel(self, modality: Modality) -> Modality | None:
         """The input of transformers' model that takes these rows. With None, a hook puts them in."""

@@ -37,7 +37,8 @@ class Stock:
 
     def levels(self, inputs: Mapping[str, Any]) -> list[Tensor]:
         """A batch's rows, the items end to end, for each level."""
-        return [joined(self.output(inputs).pooler_output)]
+        output = self.output(inputs)
+        return list(map(joined, [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]))
 
     def placed(self, value: Tensor) -> Tensor:
         """On the model's device, and if it holds floats, in the model's dtype."""

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
-from mmproj.builders.layers import ceil_div, layer_norm, linear
-from mmproj.builders.layers.mel import HOP, RATE, centred_log_mel
+from mmproj.builders.layers import linear
+from mmproj.builders.layers.mel import RATE
 from mmproj.builders.towers.speech import Speech, WindowedStock
-from mmproj.hir import Node, ops
+from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
@@ -20,15 +20,7 @@ def _tower(config: Config) -> Speech:
 
 
 def audio(config: Config, g: Builder) -> Node:
-    tower, w, samples = _tower(config).declared(g), g.weights("audio_tower"), g.samples()
-    span = tower.one_window(g, samples.lengths) * tower.window
-    frames = ceil_div(samples.lengths, HOP)
-    # The convolutions and the maximum see two frames of the padding, and silence is not zero in a log-mel.
-    mel = centred_log_mel(g, config.audio, tower.bands, samples, span, ops.clamp(frames + 2, high=2 * tower.steps))
-    x = tower.stem(mel, w, ceil_div(frames, 2))
-    x = tower.blocks(x, w, x.lengths)
-    x = ops.reduce(ops.frames(x, x.lengths, x.lengths // 2, size=2, hop=2, pad=0), 1, "mean")
-    x = g.features(layer_norm(x, w["layer_norm"]))
+    x = _tower(config).declared(g).unpadded(g, config.audio, g.weights("audio_tower"))
     return linear(x, g.weights("multi_modal_projector.linear"), lm_width(config, 4096))
 
 

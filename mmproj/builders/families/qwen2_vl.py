@@ -68,8 +68,8 @@ def cutter(config: Config) -> Cutter:
     return _tower(config, video=False).cutter()
 
 
-def sampler(config: Config) -> Sampler:
-    tower = _tower(config, video=True)
+def sampler(config: Config, default_patch: int = 14) -> Sampler:
+    tower = QwenVit(config, True, default_patch)
     # The model's makers take 2 frames a second. transformers takes all, and says so in each checkpoint that it saves.
     (fit, area), (frame_count, pace) = tower.fitter(128 * 28**2, 768 * 28**2), tower.frame_count(obeys_file=False)
     if "num_frames" in config.video and config.video.positive("num_frames", 1) % tower.group:
@@ -89,15 +89,15 @@ class _TimedHandoff(QwenHandoff):
 
     per_second: float = 4.0
 
-    def _piece_seconds(self, videos: Sequence[Embedding]) -> Tensor:
-        return torch.tensor([self.group * each.duration / len(each.times) for each in videos], dtype=torch.float32)
+    def _seconds(self, videos: Sequence[Embedding]) -> Tensor:
+        return torch.tensor([self.piece_seconds(each) for each in videos], dtype=torch.float32)
 
     def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
-        timing = {"second_per_grid_ts": self._piece_seconds(embeddings)} if embeddings[0].modality == "video" else {}
+        timing = {"second_per_grid_ts": self._seconds(embeddings)} if embeddings[0].modality == "video" else {}
         return super().item_inputs(embeddings) | timing
 
     def time_positions(self, embedding: Embedding, pieces: int) -> Tensor:
-        step = self.per_second * self._piece_seconds([embedding]) if embedding.modality == "video" else 1
+        step = self.per_second * self._seconds([embedding]) if embedding.modality == "video" else 1
         return (torch.arange(pieces) * step).long()
 
     def sglang_images(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:

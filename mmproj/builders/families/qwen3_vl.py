@@ -1,9 +1,9 @@
 """Qwen3-VL, Qwen3.5 and Qwen4: learned positions stretched over the picture. The first also taps blocks."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from mmproj.builders.builder import Builder, Weights
 from mmproj.builders.family import Encoder, Family
 from mmproj.builders.grid_handoff import QwenHandoff
 from mmproj.builders.layers import Block, activation, gelu, layer_norm, mlp, plain_mlp
-from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF
+from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, HALF, Colour
 from mmproj.builders.layers.resampling import neighbours, stretched
 from mmproj.builders.towers.qwen_vit import AREA_OPTIONS, VIDEO_OPTIONS, QwenVit, placeholders
 from mmproj.hir import Node, Role
@@ -21,26 +21,39 @@ from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Sampler
-from mmproj.spec.stock import Stock, joined
 
 _tower = partial(QwenVit, default_patch=16)
 
 
+class Names(NamedTuple):
+    """Of a tower, of its list of deepstack mergers, and of each merger's norm and layers."""
+
+    tower: str = "model.visual"
+    mergers: str = "deepstack_merger_list"
+    norm: str = "norm"
+    up: str = "linear_fc1"
+    down: str = "linear_fc2"
+
+
 def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> Node:
-    tower, w = _tower(config, video), g.weights("model.visual")
-    settings, patches = tower.settings, tower.patches(g)
+    tower = _tower(config, video)
+    # Stills go through Qwen2-VL's processor, whose defaults fill the gaps in a file. Every published file says 0.5.
+    colours = (CLIP_MEAN, CLIP_STD) if tower.processor.published and not video else (HALF, HALF)
+    return tapped(tower, g, Names(), colours, deepstack, 2048 if config.model_type in ("qwen4", "qwen4_moe") else 3584)
+
+
+def tapped(tower: QwenVit, g: Builder, names: Names, colours: tuple[Colour, Colour], deepstack: bool, out: int) -> Node:
+    """The tower and its mergers. The mean and deviation in `colours`, and the LM's width `out`, are defaults."""
+    settings, patches, w = tower.settings, tower.patches(g), g.weights(names.tower)
     width, hidden = settings.positive("hidden_size", 1152), settings.positive("intermediate_size", 4304)
     act = activation(settings, "hidden_act", "gelu_pytorch_tanh")
     taps = settings.get("deepstack_visual_indexes", (8, 16, 24)) if deepstack else ()
-    out = settings.positive("out_hidden_size", 2048 if config.model_type in ("qwen4", "qwen4_moe") else 3584)
     g.depends_on(act=act.name, deepstack=taps)
 
     def project(x: Node, w: Weights) -> Node:
-        return mlp(x, w["linear_fc1"], w["linear_fc2"], x.width, out, gelu)
+        return mlp(x, w[names.up], w[names.down], x.width, settings.positive("out_hidden_size", out), gelu)
 
-    # Stills go through Qwen2-VL's processor, whose defaults fill the gaps in a file. Every published file says 0.5.
-    mean, std = (CLIP_MEAN, CLIP_STD) if tower.processor.published and not video else (HALF, HALF)
-    x = tower.embed(patches, w, width, mean, std, bias=True)
+    x = tower.embed(patches, w, width, *colours, bias=True)
     table = w["pos_embed.weight"](settings.positive("num_position_embeddings", 2304), width)
     x = x + stretched(table, patches, partial(neighbours, align_corners=True))
     feed_forward = plain_mlp(hidden, act, "mlp.linear_fc1", "mlp.linear_fc2")
@@ -48,11 +61,12 @@ def vision(config: Config, g: Builder, deepstack: bool, video: bool = False) -> 
     for number in range(settings.positive("depth", 27)):
         x = block(x, w["blocks"][number])
         if number in taps:
-            merger = w["deepstack_merger_list"][taps.index(number)]
-            level = project(layer_norm(tower.merged(x), merger["norm"], 1e-6), merger)
+            merger = w[names.mergers][taps.index(number)]
+            level = project(layer_norm(tower.merged(x), merger[names.norm], 1e-6), merger)
             g.output(f"deepstack.{number}", level, Role.LEVEL)
     g.features(patches.in_picture_order(x), patches.grid)
-    return g.tokens(project(tower.merged(layer_norm(x, w["merger.norm"], 1e-6)), w["merger"]), patches.block_grid)
+    x = tower.merged(layer_norm(x, w["merger"][names.norm], 1e-6))
+    return g.tokens(project(x, w["merger"]), patches.block_grid)
 
 
 def sampler(config: Config) -> Sampler:
@@ -72,13 +86,6 @@ class _Handoff(QwenHandoff):
         """The middle of each group of frames."""
         times, last = video.times, len(video.times) - 1
         return [(times[at] + times[min(at + self.group - 1, last)]) / 2 for at in range(0, last + 1, self.group)]
-
-    def encoder_output(self, embeddings: Sequence[Embedding]) -> Any:
-        from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
-
-        if not (levels := [list(level) for level in zip(*(each.deepstack for each in embeddings), strict=True)]):
-            return super().encoder_output(embeddings)
-        return BaseModelOutputWithDeepstackFeatures(pooler_output=self.pooled(embeddings), deepstack_features=levels)
 
     def vllm_facts(self, embedding: Embedding) -> dict[str, Tensor]:
         times = {"timestamps": torch.tensor(self.piece_times(embedding), dtype=torch.float64)}
@@ -106,20 +113,12 @@ def dialect(config: Config, spell: Speller, first_id: int) -> Dialect:
     return Dialect(plain | {"video": Placeholder(token, video, marker=start + spell(token) + end)}, handoff)
 
 
-class _Stock(Stock):
-    def levels(self, inputs: Mapping[str, Any]) -> list[Tensor]:
-        output = self.output(inputs)
-        return list(map(joined, [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]))
-
-
 def _family(*model_types: str, deepstack: bool, first_id: int) -> Family:
     still = partial(vision, deepstack=deepstack)
     return Family(
         model_types,
-        image=Encoder(
-            still, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS, stock=_Stock
-        ),
-        video=Encoder(partial(still, video=True), sampler, "vision_config", VIDEO_OPTIONS, stock=_Stock),
+        image=Encoder(still, lambda config: _tower(config, video=False).cutter(), "vision_config", AREA_OPTIONS),
+        video=Encoder(partial(still, video=True), sampler, "vision_config", VIDEO_OPTIONS),
         dialect=partial(dialect, first_id=first_id),
     )
 

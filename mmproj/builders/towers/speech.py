@@ -17,7 +17,7 @@ from mmproj.builders.layers import (
     plain_mlp,
     self_attention,
 )
-from mmproj.builders.layers.mel import HOP
+from mmproj.builders.layers.mel import HOP, centred_log_mel
 from mmproj.hir import Node, Op, ops
 from mmproj.spec.config import Settings
 from mmproj.spec.stock import Stock
@@ -65,9 +65,21 @@ class Speech(NamedTuple):
         fits = g.guard(lengths <= self.window, f"a window holds {self.window} samples; cut longer clips into windows")
         return ceil_div(lengths, self.window).after(fits)
 
+    def convolved(self, mel: Node, w: Weights, steps: Node) -> Node:
+        return self._conv(self._conv(mel, w["conv1"], mel.lengths, hop=1), w["conv2"], steps, hop=2)
+
     def stem(self, mel: Node, w: Weights, steps: Node) -> Node:
-        x = self._conv(self._conv(mel, w["conv1"], mel.lengths, hop=1), w["conv2"], steps, hop=2)
-        return x + ops.take(w["embed_positions.weight"](self.steps, self.width), ops.positions(steps))
+        table = w["embed_positions.weight"](self.steps, self.width)
+        return self.convolved(mel, w, steps) + ops.take(table, ops.positions(steps))
+
+    def unpadded(self, g: Builder, extractor: Settings, w: Weights) -> Node:
+        """The features of a tower that masks a window's padding, which is so never computed, and averages pairs."""
+        samples = g.samples()
+        span, frames = self.one_window(g, samples.lengths) * self.window, ceil_div(samples.lengths, HOP)
+        # The convolutions and the maximum see two frames of the padding, and silence is not zero in a log-mel.
+        mel = centred_log_mel(g, extractor, self.bands, samples, span, ops.clamp(frames + 2, high=2 * self.steps))
+        x = self.stem(mel, w, ceil_div(frames, 2))
+        return g.features(layer_norm(mean_pairs(self.blocks(x, w, x.lengths)), w["layer_norm"]))
 
     def _conv(self, x: Node, w: Weights, counts: Node, hop: int) -> Node:
         fields = ops.frames(x, x.lengths, counts, size=3, hop=hop, pad=1).reshape(-1, 3 * x.width)
@@ -88,6 +100,11 @@ class Speech(NamedTuple):
         return x
 
 
+def mean_pairs(x: Node) -> Node:
+    """The mean of each two rows of an item. An odd last one is dropped."""
+    return ops.reduce(ops.frames(x, x.lengths, x.lengths // 2, size=2, hop=2, pad=0), 1, "mean")
+
+
 class WindowedStock(Stock):
     """For a tower whose extractor would cut a clip at 30 s. It is given one window after another."""
 
@@ -105,3 +122,10 @@ class WindowedStock(Stock):
     def window_rows(self, mel: Tensor, heard: Tensor) -> Tensor:
         """The windows' tokens. `heard` tells which of the tower's positions are not padding."""
         raise NotImplementedError
+
+
+class MaskedStock(WindowedStock):
+    """For a model that takes the windows with their mask, and gives the rows that are not padding."""
+
+    def levels(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        return [self.output({**inputs, "input_features_mask": inputs["attention_mask"]}).pooler_output]

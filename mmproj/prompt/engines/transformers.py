@@ -47,9 +47,9 @@ def unwrapped(wrapper: Any) -> Any:
 
 def check_fits(model: Any, lm: Lm, widths: set[int]) -> None:
     width = model.config.get_text_config().hidden_size
-    if model.config.model_type != lm.model_type or widths - {width}:
+    if model.config.model_type != (wanted := lm.handoff.model_type or lm.model_type) or widths - {width}:
         raise PromptError(
-            f"these prompts are for {lm.checkpoint.files.name}, a {lm.model_type} model, "
+            f"these prompts are for {lm.checkpoint.files.name}, a {wanted} model, "
             f"and not for this {model.config.model_type} model of width {width}"
         )
 
