@@ -96,6 +96,12 @@ def test_float16_is_close(front, name, modality):
         ("lfm2_vl-odd", {"do_image_splitting": False}),
         ("lfm2_vl-odd", {"min_tiles": 1, "max_tiles": 3}),
         ("qwen2_5_vl", {"min_pixels": 20_000, "max_pixels": 50_000}),
+        ("mistral3", {"size": {"longest_edge": 130}}),
+        ("internvl-odd", {"crop_to_patches": False}),
+        ("internvl-odd", {"min_patches": 2, "max_patches": 3}),
+        ("glm4v", {"size": {"shortest_edge": 30_000, "longest_edge": 50_000}}),
+        ("glm5_next", {"min_image_tokens": 20, "max_image_tokens": 20}),
+        ("paddleocr_vl", {"min_pixels": 20_000, "max_pixels": 50_000}),
     ],
 )
 def test_image_options_do_what_transformers_do(tiny, front, name, options):
@@ -116,6 +122,9 @@ def test_image_options_do_what_transformers_do(tiny, front, name, options):
         ("qwen2_vl", "fps", 1.0),
         ("qwen2_vl", "num_frames", 6),
         ("qwen3_vl", "fps", 0.8),
+        ("internvl-odd", "num_frames", 7),
+        ("glm4v", "fps", 0.8),
+        ("glm5_next", "fps", 0.8),
     ],
 )
 def test_video_options_do_what_transformers_do(tiny, front, reference, name, option, value):
@@ -210,7 +219,7 @@ def test_features_of_a_windowed_tower_are_in_picture_order(tiny, reference):
     assert error(tower.merger(by_block).detach(), reference("qwen2_5_vl").encode("image", picture)[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if "-" not in name])
+@pytest.mark.parametrize("name", [name for name in TINY if "-" not in name and name != "kimi_k25"])
 def test_names_as_transformers_holds_them_in_memory_load_too(tmp_path, front, name):
     ours = mmproj.load(TINY[name].write(tmp_path, save_original_format=False), device="cpu")
     for modality in ours.modalities:

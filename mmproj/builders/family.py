@@ -1,7 +1,7 @@
 """What a family of models consists of."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from mmproj.builders.builder import Builder
@@ -50,6 +50,8 @@ class Family:
     """For a family that shares a model type with another: which configs are its own."""
     revision: int = 1
     """Raise it when the family's results change, so that what was stored before is not mixed with them."""
+    stock_class: str = "AutoModel"
+    """The class of transformers that loads its published checkpoints."""
 
 
 def lm_width(config: Config, default: int) -> int:
@@ -59,3 +61,8 @@ def lm_width(config: Config, default: int) -> int:
 def token_id(config: Config, name: str, default: int) -> int:
     """Older configs call it an index."""
     return config.model.get(f"{name}_token_id", config.model.get(f"{name}_token_index", default))
+
+
+def thinker(config: Config) -> Config:
+    """For a checkpoint that may also hold models that speak: the config of the part that reads and writes."""
+    return replace(config, model=config.model.section("thinker_config")) if "thinker_config" in config.model else config

@@ -1,5 +1,6 @@
 """The hand-off to an LM that places tokens by time, row and column (M-RoPE)."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,8 +24,21 @@ class GridHandoff(Handoff):
         return {"mm_token_type_ids": token_types}
 
     def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
-        grids = torch.tensor([each.grid for each in embeddings]) * torch.tensor([1, self.merge, self.merge])
-        return {f"{embeddings[0].modality}_grid_thw": grids}
+        grids = defaultdict(list)
+        for each in embeddings:
+            grids[f"{each.modality}_grid_thw"].append(each.grid)
+        return {name: torch.tensor(own) * torch.tensor([1, self.merge, self.merge]) for name, own in grids.items()}
+
+    def encoder_output(self, embeddings: Sequence[Embedding]) -> Any:
+        from transformers.models.qwen3_vl.modeling_qwen3_vl import BaseModelOutputWithDeepstackFeatures
+
+        if not (levels := [list(level) for level in zip(*(each.deepstack for each in embeddings), strict=True)]):
+            return super().encoder_output(embeddings)
+        return BaseModelOutputWithDeepstackFeatures(pooler_output=self.pooled(embeddings), deepstack_features=levels)
+
+    def piece_seconds(self, video: Embedding) -> float:
+        """How long each of its pieces lasts."""
+        return self.group * video.duration / len(video.times)
 
     def time_positions(self, embedding: Embedding, pieces: int) -> Tensor:
         """Where on the axis of time each piece lies."""
@@ -42,6 +56,11 @@ class GridHandoff(Handoff):
             parts.append(following + torch.cartesian_prod(times, torch.arange(rows), torch.arange(columns)).T)
             done, following = run.stop, int(parts[-1].max()) + 1
         return torch.cat([*parts, following + torch.arange(length - done).expand(3, -1)], dim=1)
+
+
+@dataclass(frozen=True)
+class QwenHandoff(GridHandoff):
+    """vLLM's media input takes the rows of Qwen's models with their grids."""
 
     def vllm_item(self, embedding: Embedding) -> dict[str, Tensor]:
         return {f"{embedding.modality}_embeds": embedding.side_by_side, **self.vllm_facts(embedding)}

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tokenizers import Tokenizer, processors
+
+from mmproj.spec.config import Modality
 from mmproj.spec.embedding import Embedding
 from mmproj.spec.handoff import Handoff
 
@@ -12,6 +15,9 @@ Speller = Callable[[int], str]
 
 Phrase = Sequence[str | int]
 """How one item reads in a prompt: text, and counts of the item's rows, in order."""
+
+Weave = Sequence[str | tuple[Modality, int]]
+"""The same for a video together with its sound, so each count says whose rows it is of."""
 
 
 class Placeholder(NamedTuple):
@@ -26,6 +32,8 @@ class Placeholder(NamedTuple):
     """What the template writes around the marker. They belong to the item."""
     as_text: bool = False
     """The published template drops this modality, so its marker is passed to it as text."""
+    label: Callable[[int], str] = lambda number: ""
+    """What stands before the phrase, from the item's number among the prompt's items of its modality."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +46,13 @@ class Dialect:
     """For checkpoints that publish none."""
     adjust_tokenizer: Callable[[Any, Mapping[str, Any]], None] | None = None
     """Given the tokenizer and its settings, changes it as transformers does for this family."""
+    weave: Callable[[Embedding, Embedding], Weave] | None = None
+    """If each video is followed by its sound: how the two read together, with their delimiters."""
+
+
+def add_nothing(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:
+    """The `adjust_tokenizer` of a family whose processor leaves the first token to the template."""
+    tokenizer.post_processor = processors.Sequence([])
 
 
 def clock(seconds: float) -> str:

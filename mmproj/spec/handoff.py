@@ -22,6 +22,8 @@ class Handoff:
 
     tables: tuple[str, ...] = "language_model.model.embed_tokens", "model.language_model.embed_tokens"
     """The names that its token table may have."""
+    model_type: str | None = None
+    """That of the transformers model which takes the prompts, if it is only a part of the checkpoint's."""
 
     def channel(self, modality: Modality) -> Modality | None:
         """The input of transformers' model that takes these rows. With None, a hook puts them in."""
@@ -39,6 +41,10 @@ class Handoff:
 
     def token_inputs(self, token_types: Tensor) -> dict[str, Tensor]:
         """The keywords that tell the LM which tokens are media, if it treats those differently."""
+        return {}
+
+    def answer_inputs(self, answers: Tensor | None) -> dict[str, Tensor]:
+        """For training: the keywords that tell the LM which tokens are the assistant's. None if that is not known."""
         return {}
 
     def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
@@ -76,3 +82,13 @@ class Handoff:
     def sglang_images(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor] | None:
         """SGLang's fields for precomputed images. None unless it is known to keep them away from its tower."""
         return None
+
+
+class PiecesHandoff(Handoff):
+    """For an LM that takes all tiles and frames, which are of one size, as one batch of pictures."""
+
+    def channel(self, modality: Modality) -> Modality:
+        return "image"
+
+    def pooled(self, embeddings: Sequence[Embedding]) -> Tensor:
+        return torch.cat([each.by_piece for each in embeddings])

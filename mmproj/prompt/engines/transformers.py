@@ -47,9 +47,9 @@ def unwrapped(wrapper: Any) -> Any:
 
 def check_fits(model: Any, lm: Lm, widths: set[int]) -> None:
     width = model.config.get_text_config().hidden_size
-    if model.config.model_type != lm.model_type or widths - {width}:
+    if model.config.model_type != (wanted := lm.handoff.model_type or lm.model_type) or widths - {width}:
         raise PromptError(
-            f"these prompts are for {lm.checkpoint.files.name}, a {lm.model_type} model, "
+            f"these prompts are for {lm.checkpoint.files.name}, a {wanted} model, "
             f"and not for this {model.config.model_type} model of width {width}"
         )
 
@@ -66,6 +66,9 @@ def token_keywords(prompts: Sequence[Placement], side: Side, labels: bool) -> di
         "attention_mask": padded([torch.ones_like(prompt.input_ids) for prompt in prompts]),
         **lm.handoff.token_inputs(padded([prompt.token_types for prompt in prompts])),
     }
+    answers = [prompt.answers for prompt in prompts if prompt.answers is not None]
+    if labels or answers:
+        inputs |= lm.handoff.answer_inputs(padded(answers) if len(answers) == len(prompts) else None)
     return inputs | {"labels": padded([prompt.labels for prompt in prompts], IGNORED)} if labels else inputs
 
 
