@@ -6,14 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmproj import GraphError
-from mmproj.hir import Module, Node, ops
+from mmproj.hir import Module, ops
 from mmproj.hir.node import OPS, evaluate
+from mmproj.hir.passes.loops import gather_loops
 from mmproj.runtime import cpu
 from mmproj.runtime.cpu import attention, int8, kernels, onednn
 from mmproj.runtime.cpu.fused.products import panels
 from mmproj.runtime.cpu.fused.trials import TRIALS as FUSED_KERNELS
 from mmproj.runtime.cuda.kernels import TRIALS as CUDA_KERNELS
-from mmproj.runtime.gathers import gather_call
 from tests.samples import error
 
 SIZES = ops.sizes(1)
@@ -90,6 +90,21 @@ EXAMPLES |= {
     "rounded": lambda a, b: int8.rounded(rows(a, 40 * b)),
     "conv_fields": lambda a, b: int8.conv_fields(rows(a + 2, b, 2), b % 2),
 }
+
+
+def framed_mirror(a, b):
+    return ops.frames(x := EXAMPLES["mirror"](a, b), x.lengths, x.lengths // b + 1, size=a, hop=b, pad=b)
+
+
+def gathered(node):
+    return gather_loops(Module({"x": node})).hir.output
+
+
+EXAMPLES |= {
+    "gathered_frames": lambda a, b: gathered(EXAMPLES["frames"](a, b)),
+    "mirrored_frames": lambda a, b: gathered(framed_mirror(a, b)),
+    "max_by_owner": lambda a, b: gathered(EXAMPLES["item_max"](a, b)),
+}
 ONEDNN = {
     "fused_conv": lambda a, b: kernels.fused_conv(rows(a + 2, b, 2), weight(4, 3, 3, 2), None, b % 2, "gelu"),
     "scalar_clamp": lambda a, b: kernels.scalar_clamp(rows(a, b), weight(), weight() + 1),
@@ -147,19 +162,12 @@ def test_no_item_sees_its_neighbours(name, a, b, lengths):
     assert torch.equal(run(node, lengths, first_changed)[0][first:], plain[first:])
 
 
-@pytest.mark.parametrize(
-    "example",
-    [
-        EXAMPLES["frames"],
-        EXAMPLES["item_max"],
-        lambda a, b: ops.frames(x := EXAMPLES["mirror"](a, b), x.lengths, x.lengths // b + 1, size=a, hop=b, pad=b),
-    ],
-)
+@pytest.mark.parametrize("example", [EXAMPLES["frames"], EXAMPLES["item_max"], EXAMPLES["mirror"], framed_mirror])
 @given(st.integers(1, 5), st.integers(1, 5), st.lists(st.integers(1, 9), min_size=1, max_size=4))
 def test_a_gather_equals_the_loop(example, a, b, lengths):
-    gather, args = gather_call(node := example(a, b))
-    values = (run(arg, lengths)[0] if isinstance(arg, Node) else arg for arg in args)
-    assert torch.equal(gather(*values), run(node, lengths)[0])
+    lookup = gathered(node := example(a, b))
+    assert not any(each.op.host for each in Module({"x": lookup}).nodes)
+    assert torch.equal(run(lookup, lengths)[0], run(node, lengths)[0])
 
 
 ALONG_ROWS = EXAMPLES | ONEDNN | {name: lambda a, b, name=name: OPS[name](rows(a), 2.0) for name in ["floordiv", "mod"]}

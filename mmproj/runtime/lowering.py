@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, fx
 
 from mmproj.hir import Module, Node, Stage
-from mmproj.runtime.gathers import gather_call
+from mmproj.hir.passes.loops import gather_loops
 
 
 class Operand(NamedTuple):
@@ -16,9 +16,7 @@ class Operand(NamedTuple):
     on_host: bool = False
 
 
-def _call_for(module: Module, node: Node, gathers: bool, opaque: bool) -> tuple[Callable[..., Tensor], list[Any]]:
-    if gathers and (gather := gather_call(node)):
-        return gather[0], [Operand(arg) if isinstance(arg, Node) else arg for arg in gather[1]]
+def _call_for(module: Module, node: Node, opaque: bool) -> tuple[Callable[..., Tensor], list[Any]]:
     args = [
         Operand(arg, at in node.op.host_positions) if isinstance(arg, Node) else arg for at, arg in enumerate(node.args)
     ]
@@ -37,13 +35,16 @@ def _call_for(module: Module, node: Node, gathers: bool, opaque: bool) -> tuple[
 def lower(module: Module, gathers: bool = False, opaque: bool = False) -> tuple[fx.GraphModule, list[Operand]]:
     """The graph, which returns the module's outputs in order, and the operands that it takes.
 
-    With `gathers`, loops over clips become lookups. With `opaque`, torch.compile does not look into kernels.
+    With `gathers`, loops over clips become lookups; each step still names the node of `module` that it computes. With
+    `opaque`, torch.compile does not look into kernels.
     """
+    module, moved = gather_loops(module) if gathers else (module, {})
+    originals = {new: old for old, new in moved.items()}
     outputs = [Operand(node) for node in module.outputs.values()]
     calls, read = {}, dict.fromkeys(outputs)
-    for node in reversed(module.nodes):  # backwards, since a gather may read past its input
+    for node in reversed(module.nodes):
         if node.stage is Stage.RUN and not node.op.source and Operand(node) in read:
-            calls[node] = _call_for(module, node, gathers, opaque)
+            calls[node] = _call_for(module, node, opaque)
             read |= dict.fromkeys(arg for arg in calls[node][1] if isinstance(arg, Operand))
     operands = [operand for operand in reversed(read) if operand.node not in calls]
 
@@ -53,6 +54,6 @@ def lower(module: Module, gathers: bool = False, opaque: bool = False) -> tuple[
         arguments = tuple(values[arg] if isinstance(arg, Operand) else arg for arg in args)
         values[Operand(node)] = graph.create_node("call_function", function, arguments, name=node.op.name)
     for operand, step in values.items():
-        step.meta["node"] = operand.node
+        step.meta["node"] = originals.get(operand.node, operand.node)
     graph.output(tuple(values[operand] for operand in outputs))
     return fx.GraphModule({}, graph), operands

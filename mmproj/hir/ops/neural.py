@@ -87,11 +87,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
     A head is cut into groups, and a group's first half is paired with its second.
     """
-    halves = x.float().unflatten(-1, (cos.shape[1], 2, -1))
-    turned = halves * cos[:, None, :, None]
-    turned[..., 0, :].addcmul_(halves[..., 1, :], sin[:, None], value=-1)
-    turned[..., 1, :].addcmul_(halves[..., 0, :], sin[:, None])
-    return turned.flatten(2).to(x.dtype)
+    first, second = x.float().unflatten(-1, (cos.shape[1], -1)).split(cos.shape[2], -1)
+    cos, sin = cos[:, None], sin[:, None]
+    turned = (first * cos).addcmul(second, -sin), (second * cos).addcmul(first, sin)
+    return torch.cat(turned, -1).flatten(2).to(x.dtype)
 
 
 def _heads_fact(q: Node, k: Node, v: Node) -> Fact:
@@ -166,7 +165,7 @@ def local_attention(q: Tensor, k: Tensor, v: Tensor, relative: Tensor, positions
     """
     window = len(relative)
     k, v = (F.pad(x, (0, 0, 0, 0, window - 1, 0)) for x in (k, v))
-    shifts = [slice(window - 1 - distance, len(k) - distance) for distance in range(window)]
+    shifts = [slice(window - 1 - distance, -distance or None) for distance in range(window)]
     scores = torch.stack([(q * k[rows]).sum(-1) for rows in shifts]) + torch.einsum("thd,whd->wth", q, relative)
     before_item = torch.stack([positions < distance for distance in range(window)])[..., None]
     weights = (cap * torch.tanh(scores / cap)).masked_fill(before_item, -torch.inf).softmax(0)[..., None]

@@ -48,7 +48,7 @@ def spread(x: Tensor, lengths: Tensor) -> Tensor:
 def positions(lengths: Tensor) -> Tensor:
     """Each row's place within its item."""
     first = spread.run(starts.run(lengths), lengths)
-    return torch.arange(len(first), device=first.device) - first
+    return torch.arange(first.shape[0], device=first.device) - first
 
 
 def _frames_fact(x: Node, lengths: Node, counts: Node, size: int, hop: int, pad: int) -> Fact:
