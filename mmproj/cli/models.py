@@ -8,8 +8,10 @@ import mmproj
 from mmproj import builders, runtime
 from mmproj.builders.table import FAMILIES, MODEL_TYPES
 from mmproj.cli.parsing import Args, Commands, Exit, in_bytes, options_of, report
+from mmproj.export.saving import DTYPES
 from mmproj.media.kinds import choose_kind
 from mmproj.spec.config import Modality
+from mmproj.tools.bundles import FORMATS
 
 
 def declare(commands: Commands) -> None:
@@ -24,7 +26,10 @@ def declare(commands: Commands) -> None:
     sub.add_argument("--compare", action="store_true", help="hold each node against plain float32 on the CPU")
     sub.add_argument("--input", metavar="FILE", help="what to profile or compare on; by default, noise")
 
-    commands.add(extract, model=True).add_argument("--out", required=True, metavar="DIR")
+    sub = commands.add(extract, model=True)
+    sub.add_argument("--out", required=True, metavar="DIR")
+    sub.add_argument("--format", choices=FORMATS, default=FORMATS[0], help="onnx is for programs without Python")
+    sub.add_argument("--dtype", choices=DTYPES, help="of the ONNX files; by default float32")
 
 
 def models(args: Args) -> Exit:
@@ -94,8 +99,8 @@ def inspect(args: Args) -> Exit:
 
 
 def extract(args: Args) -> Exit:
-    """Write a model's front end alone, as a folder that loads offline."""
-    mmproj.extract(args.model, args.out, args.revision)
+    """Write a model's front end alone, as a folder that loads offline, or as ONNX files."""
+    mmproj.extract(args.model, args.out, args.revision, format=args.format, dtype=args.dtype)
     nbytes = sum(path.stat().st_size for path in Path(args.out).expanduser().iterdir())
     report(args, {"nbytes": nbytes, "bundle": args.out}, f"{in_bytes(nbytes)}: {args.out}")
     return Exit.SUCCESS

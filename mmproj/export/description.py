@@ -1,0 +1,100 @@
+"""What a program needs to know besides the graphs, as plain data: how items are cut, and how they read in a prompt.
+
+A family's rules are Python functions. So each is stated by its settings, and by examples that are worked through it.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from mmproj.encoding.recipe import Recipe
+from mmproj.errors import MediaError
+from mmproj.media import pieces
+from mmproj.media.pieces import CutItem
+from mmproj.spec.dialect import Placeholder
+from mmproj.spec.geometry import View
+
+_LANDSCAPES = (240, 320), (480, 640), (720, 1280), (1000, 1500), (500, 1500), (3024, 4032)
+PICTURES = (224, 224), (512, 512), (1024, 1024), *_LANDSCAPES, *(size[::-1] for size in _LANDSCAPES)
+VIDEOS = ((480, 640), 2), ((720, 1280), 10), ((1280, 720), 10)
+"""A frame's height and width, and the seconds."""
+FRAME_RATE = 24
+CLIPS = 1, 10, 75
+"""In seconds."""
+
+
+def describe(recipe: Recipe, placeholder: Placeholder | None) -> dict[str, Any]:
+    """One modality. Without a placeholder, it says nothing of prompts."""
+    geometry, described = recipe.geometry, dict[str, Any](settings=dict(recipe.geometry.sizing))
+    if recipe.modality == "audio":
+        described["windows"] = {key: getattr(geometry, key) for key in ("rate", "length", "context", "lookahead")}
+    if recipe.modality == "video":
+        described["frames_per_piece"] = geometry.group
+    if placeholder is not None:
+        described["token"] = placeholder.token
+
+    example_of, cases = _EXAMPLES[recipe.modality]
+    described["examples"] = []
+    for case in cases:
+        with suppress(MediaError):  # not every model takes every size
+            cut, example = example_of(geometry, case)
+            described["examples"].append(example | _outcome(recipe, cut, placeholder))
+    return described
+
+
+def _picture(cutter: Any, size: tuple[int, int]) -> tuple[CutItem, dict[str, Any]]:
+    views = [view for alike in cutter.cut(View(*size)).views.values() for view in alike]
+    return pieces.picture_outline(size, cutter), {"size": size, **_steps(views)}
+
+
+def _video(sampler: Any, case: tuple[tuple[int, int], int]) -> tuple[CutItem, dict[str, Any]]:
+    size, seconds = case
+    cut = pieces.video_outline(([np.zeros((*size, 3), np.uint8)] * seconds * FRAME_RATE, FRAME_RATE), sampler)
+    frames = [round(time * FRAME_RATE) for time in cut.times]
+    source = {"size": size, "seconds": seconds, "fps": FRAME_RATE}
+    return cut, {**source, "frames": frames, **_steps([sampler.view(View(*size), len(frames))])}
+
+
+def _clip(windows: Any, seconds: int) -> tuple[CutItem, dict[str, Any]]:
+    excerpts = [(each.start, each.stop) for each in windows.cut(seconds * windows.rate)]
+    return pieces.clip_outline(seconds, windows), {"seconds": seconds, "excerpts": excerpts}
+
+
+_EXAMPLES: dict[str, tuple[Any, Sequence[Any]]] = {
+    "image": (_picture, PICTURES),
+    "video": (_video, VIDEOS),
+    "audio": (_clip, CLIPS),
+}
+
+
+def _steps(views: Sequence[View]) -> dict[str, Any]:
+    """The picture is number 0, and each step makes the next number from an earlier one."""
+
+    def lineage(view: View) -> Iterator[View]:
+        yield from lineage(view.source) if view.source else ()
+        yield view
+
+    numbers = {view: number for number, view in enumerate(dict.fromkeys(each for v in views for each in lineage(v)))}
+    steps = [{"from": numbers[view.source], **_change(view)} for view in numbers if view.source]
+    return {"steps": steps, "pieces": [numbers[view] for view in views]}
+
+
+def _change(view: View) -> dict[str, Any]:
+    if view.filter:
+        return {"resize": view.size, "filter": view.filter}
+    if view.fill:
+        return {"pad": view.size, "corner": view.corner, "fill": view.fill}
+    return {"crop": view.size, "corner": view.corner}
+
+
+def _outcome(recipe: Recipe, cut: CutItem, placeholder: Placeholder | None) -> dict[str, Any]:
+    embedding = recipe.outline(cut)
+    outcome: dict[str, Any] = {"sizes": cut.sizes, "tokens": len(embedding), "grid": embedding.grid}
+    if recipe.join is not None:
+        outcome["join_sizes"] = [recipe.join_size(cut)]
+    if placeholder is not None:
+        before, after = placeholder.delimiters
+        outcome["prompt"] = [part for part in (before, *placeholder.phrase(embedding), after) if part != ""]
+    return outcome

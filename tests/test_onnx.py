@@ -1,0 +1,309 @@
+"""ONNX files, run in ONNX Runtime beside our own plans."""
+
+import json
+import os
+import sys
+from functools import cache
+from itertools import count
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import mmproj
+from mmproj import builders, cli, projectors
+from mmproj.export import export_onnx, saving
+from mmproj.hir import Module, ProjectionGraph, ops, rewrite
+from mmproj.hir.node import OPS, Op, evaluate
+from mmproj.hir.passes.inputs import pin_sizes
+from tests.inputs import graph_inputs, sources
+from tests.samples import error, photo, voice
+from tests.test_ops import EXAMPLES, LENGTHS, SIZES, framed_mirror, rows
+from tests.tiny import CASES
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+
+
+def opened(path):
+    """From the file's inputs, in order, to its outputs by name."""
+    onnx.checker.check_model(path, full_check=True)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads, settings.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(path, settings)
+
+    def run(*inputs):
+        feed = {each.name: np.asarray(given) for each, given in zip(session.get_inputs(), inputs, strict=True)}
+        results = session.run(None, feed)
+        return {each.name: torch.from_numpy(x) for each, x in zip(session.get_outputs(), results, strict=True)}
+
+    return run
+
+
+@pytest.fixture
+def exported(tmp_path):
+    def export(graph, weights, *args, **how):
+        export_onnx(graph, weights, tmp_path / "graph.onnx", *args, **how)
+        return opened(tmp_path / "graph.onnx")
+
+    return export
+
+
+@pytest.fixture(scope="module")
+def extracted(tiny, tmp_path_factory):
+    """From a name in TINY, its folder of ONNX files, and what that says of each modality."""
+
+    @cache
+    def extract(name):
+        folder = tmp_path_factory.mktemp("onnx")
+        assert cli.main(["extract", str(tiny(name)), "--out", str(folder), "--format", "onnx"]) == 0
+        return folder, json.loads((folder / "front_end.json").read_text())["modalities"]
+
+    return extract
+
+
+@pytest.mark.parametrize(("name", "modality"), CASES)
+def test_one_file_gives_the_embeddings_of_items_of_any_size(front, extracted, name, modality):
+    (folder, described), ours = extracted(name), front(name)
+    own, items = described[modality], sources(modality)
+    run, join = opened(folder / own["file"]), "join" in own and opened(folder / own["join"])
+    together = run(*graph_inputs(ours, modality))
+    apart = [run(*mmproj.graph_inputs(ours.config, modality, item)) for item in items]
+    assert all(error(level, torch.cat([each[key] for each in apart])) < 1e-4 for key, level in together.items())
+    for item, outputs, wanted in zip(items, apart, ours.encode(modality, items), strict=True):
+        if join:
+            sizes = mmproj.join_sizes(ours.config, modality, item)
+            outputs = {key: join(level, sizes)["embeddings"] for key, level in outputs.items()}
+        assert all(error(*pair) < 1e-4 for pair in zip(outputs.values(), wanted.levels, strict=True))
+    assert own["examples"] and [each.domain for each in onnx.load(folder / own["file"]).opset_import] == [""]
+
+
+OP_EXAMPLES = {
+    name: example
+    for name, example in EXAMPLES.items()
+    if OPS[name].run.__module__.startswith("mmproj.hir") and not OPS[name].source and name != "guard"
+} | {"cast": lambda a, b: rows(a).to(torch.float16), "framed mirror": framed_mirror}
+
+
+@pytest.mark.parametrize("pinned", [False, True])
+@pytest.mark.parametrize("name", OP_EXAMPLES)
+def test_each_op_means_the_same(exported, name, pinned):
+    hir, sizes = Module({"result": OP_EXAMPLES[name](3, 2), "copy": rows()}), [(7,), (2,), (7,), (600,)]
+    hir, numbers = pin_sizes(hir, sizes).hir if pinned else hir, count()
+
+    def renamed(node, args):
+        """The examples give several inputs one name."""
+        return node.op(f"x{next(numbers)}", *args[1:]) if node.op in (ops.media, ops.weight) else None
+
+    hir, random = rewrite(hir, renamed).hir, torch.Generator().manual_seed(0)
+    leaves = {
+        x: torch.randn(hir.extents(x.shape, sizes), generator=random)
+        for x in hir.find(ops.media) + hir.find(ops.weight)
+    }
+    run = exported(ProjectionGraph.of(hir), {x.key: leaves[x] for x in hir.find(ops.weight)}, outputs=hir.outputs)
+    first, *others = map(leaves.get, hir.find(ops.media))
+    (wanted,) = evaluate([hir.output], (leaves | {SIZES: torch.tensor(sizes)}).get)
+    result = run(first, *([] if pinned else [sizes]), *others)["result"]
+    torch.testing.assert_close(result.to(wanted.dtype), wanted, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "modality"), [("qwen2_5_vl", "image"), ("gemma4", "audio"), ("qwen3_asr", "audio")])
+def test_with_pinned_sizes_every_shape_is_a_number(front, exported, tmp_path, name, modality):
+    ours, (media, sizes) = front(name), graph_inputs(front(name), modality)
+    graph = builders.build_graph(ours.config, modality, sizes)
+    result = exported(graph, ours.checkpoint)(media)["embeddings"]
+    assert error(result, mmproj.bind(graph, ours.checkpoint, "cpu", "float32")(media)) < 1e-4
+    saved = onnx.load(tmp_path / "graph.onnx").graph
+    shapes = {each.name: each.type.tensor_type.shape for each in (*saved.input, *saved.value_info, *saved.output)}
+    made = [name for node in saved.node for name in node.output]
+    assert all(axis.HasField("dim_value") for name in (saved.input[0].name, *made) for axis in shapes[name].dim)
+    assert "Loop" not in {node.op_type for node in saved.node}
+
+
+@pytest.mark.parametrize(("name", "modality"), [("qwen3_vl", "video"), ("gemma4", "audio"), ("whisper", "audio")])
+def test_float16_is_as_close_as_our_own(front, exported, name, modality):
+    ours, inputs = front(name), graph_inputs(front(name), modality)
+    graph = builders.build_graph(ours.config, modality)
+    result = exported(graph, ours.checkpoint, torch.float16)(*inputs)["embeddings"]
+    exact, halved = (mmproj.bind(graph, ours.checkpoint, "cpu", dtype)(*inputs) for dtype in ("float32", "float16"))
+    assert result.dtype == torch.float16 and error(result, exact) < 1.25 * error(halved, exact)
+
+
+@pytest.mark.parametrize(
+    ("name", "media", "sizes", "complaint"),
+    [
+        ("qwen2_vl", np.zeros((57 * 56, 3), np.uint8), [(57, 56)], "each side must be a multiple of"),
+        ("qwen2_vl", np.zeros((56 * 56, 3), np.uint8), [(56, 56), (0, 56)], "each side must be at least"),
+        ("qwen2_vl", np.zeros((56 * 56, 3), np.uint8), [(-56, -56)], "must not be negative"),
+        ("qwen2_vl", np.zeros((56 * 112, 3), np.uint8), [(56, 56)], "must add up to the pixels"),
+        ("whisper", np.zeros(480_001, np.float32), [(480_001,)], "a window holds 480000 samples"),
+    ],
+)
+def test_a_refused_size_fails_the_run_and_says_why(extracted, name, media, sizes, complaint):
+    run = opened(extracted(name)[0] / ("audio.onnx" if media.ndim == 1 else "image.onnx"))
+    with pytest.raises(onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument, match=complaint):
+        run(media, sizes)
+
+
+def test_memory_does_not_grow_with_the_square_of_a_batch(exported):
+    """A mask over these rows, or the short segments padded to the long one, would take more than 100 GB."""
+    x, lengths = rows(1, 2), [4000, *[20] * 10_000]
+    graph = ProjectionGraph.of(Module({"y": ops.attention(x, x, x, LENGTHS, 1.0)}))
+    media, sizes = torch.randn(sum(lengths), 1, 2), torch.tensor(lengths)
+    result = exported(graph, {})(media, sizes[:, None])["y"]
+    assert error(result, ops.attention.run(media, media, media, sizes, 1.0)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["voxtral", "qwen3_asr"])
+def test_the_pieces_of_a_long_clip_share_its_peak(front, extracted, name):
+    ours = front(name)
+    clips = [(voice(ours.pipeline("audio").geometry.length + 30_000), 16_000), (voice(9000) / 50, 16_000)]
+    media, sizes = zip(*(mmproj.graph_inputs(ours.config, "audio", clip) for clip in clips), strict=True)
+    result = opened(extracted(name)[0] / "audio.onnx")(torch.cat(media), np.concatenate(sizes))["embeddings"]
+    assert len(sizes[0]) == 2 and error(result, torch.cat([each.tensor for each in ours.encode_audio(clips)])) < 1e-4
+
+
+def followed(example, picture):
+    """An example's pieces, made as a program would that has only the JSON."""
+    made = [picture]
+    for step in example["steps"]:
+        source, (top, left) = made[step["from"]], step.get("corner", (0, 0))
+        if "resize" in step:
+            batch = source[None].permute(0, 3, 1, 2)
+            made.append(F.interpolate(batch, step["resize"], mode=step["filter"], antialias=True)[0].permute(1, 2, 0))
+        elif "crop" in step:
+            made.append(source[top : top + step["crop"][0], left : left + step["crop"][1]])
+        else:
+            made.append(source.new_tensor(step["fill"]).repeat(*step["pad"], 1))
+            made[-1][top : top + source.shape[0], left : left + source.shape[1]] = source
+    return torch.cat([made[number].reshape(-1, 3) for number in example["pieces"]])
+
+
+@pytest.mark.parametrize("name", ["llava_next", "qwen2_vl", "lfm2_vl"])
+def test_the_json_is_enough_to_go_from_a_picture_to_its_prompt(front, extracted, name):
+    from tokenizers import Tokenizer
+
+    (folder, described), picture = extracted(name), photo(480, 640)
+    own, embedding = described["image"], front(name).encode_image(picture)
+    (example,) = (each for each in own["examples"] if each["size"] == [480, 640])
+    tokens = opened(folder / own["file"])(followed(example, torch.from_numpy(picture)), example["sizes"])["embeddings"]
+    if "join" in own:
+        tokens = opened(folder / own["join"])(tokens, example["join_sizes"])["embeddings"]
+    assert len(tokens) == example["tokens"] and error(tokens, embedding.tensor) < 1e-4
+
+    tokenizer, ids = Tokenizer.from_file(str(folder / "tokenizer.json")), []
+    for part in example["prompt"]:
+        ids += [own["token"]] * part if isinstance(part, int) else tokenizer.encode(part, add_special_tokens=False).ids
+    prompt = front(name).prepare([{"role": "user", "content": [embedding]}]).input_ids.tolist()
+    assert any(prompt[start : start + len(ids)] == ids for start in range(len(prompt)))
+
+
+@pytest.mark.parametrize(
+    "head", [projectors.mlp(24, stack=3), projectors.soft_pool(24, 3), projectors.cross_attention(24, 4, heads=2)]
+)
+def test_a_projector_of_ones_own_exports(tmp_path, head):
+    projector, clips = projectors.Projector(projectors.raw_frames(64), "audio", head, device="cpu"), sources("audio")
+    projector.save(tmp_path / "bundle")
+    mmproj.extract(tmp_path / "bundle", tmp_path / "onnx", format="onnx")
+    result = opened(tmp_path / "onnx/audio.onnx")(*graph_inputs(mmproj.load(tmp_path / "bundle"), "audio"))
+    assert error(result["embeddings"], torch.cat(projector(clips)).detach()) < 1e-4
+
+
+def test_an_op_of_ones_own_needs_only_its_torch_function(exported, request):
+    def graph_of(name, function):
+        request.addfinalizer(lambda: OPS.pop(name))
+        return ProjectionGraph.of(Module({"y": Op(name, function, lambda x: x.fact)(rows(4))}))
+
+    def mish(x):
+        return x * torch.tanh(F.softplus(x))
+
+    x = torch.randn(5, 4)
+    assert error(exported(graph_of("mish", mish), {})(x, [(5,)])["y"], F.mish(x)) < 1e-5
+    with pytest.raises(mmproj.GraphError, match=r"the op strange cannot be written in ONNX.*lgamma"):
+        exported(graph_of("strange", lambda x: torch.lgamma(x)), {})
+
+
+def test_large_weights_go_beside_the_file(front, exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(saving, "MOST_INLINE_BYTES", 10_000)
+    ours, inputs = front("qwen2_vl"), graph_inputs(front("qwen2_vl"), "image")
+    graph = builders.build_graph(ours.config, "image")
+    results = exported(graph, ours.checkpoint, outputs=["features", "grid"])(*inputs)
+    wanted = mmproj.bind(graph, ours.checkpoint, "cpu", "float32", outputs=["features", "grid"]).outputs(*inputs)
+    assert list(results) == list(wanted) and all(error(results[key], wanted[key]) < 1e-4 for key in wanted)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["graph.onnx", "graph.onnx.data"]
+
+
+def test_what_cannot_be_exported_is_refused(tiny, front, tmp_path, monkeypatch):
+    graph, weights = builders.build_graph(front("whisper").config, "audio"), front("whisper").checkpoint
+    (tmp_path / "file").touch()
+    with pytest.raises(mmproj.CheckpointError, match="cannot write to"):
+        export_onnx(graph, weights, tmp_path / "file/audio.onnx")
+    with pytest.raises(mmproj.CheckpointError, match="missing"):
+        export_onnx(graph, {}, tmp_path / "audio.onnx")
+    for how, complaint in [
+        ({"format": "onnx", "dtype": "bfloat16"}, "choose from float32, float16"),
+        ({"format": "gguf"}, "choose from safetensors, onnx"),
+        ({"dtype": "float16"}, "are for the format onnx"),
+        ({"format": "onnx", "max_pixels": 9}, "has no option"),
+    ]:
+        with pytest.raises(mmproj.ConfigError, match=complaint):
+            mmproj.extract(tiny("whisper"), tmp_path / "out", **how)
+    monkeypatch.setitem(sys.modules, "onnx_ir", None)
+    with pytest.raises(mmproj.ConfigError, match=r"its extra, \[onnx\]"):
+        export_onnx(graph, weights, tmp_path / "audio.onnx")
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def in_openvino(path, **settings):
+    # Its converter, which is not needed, sends telemetry as it is imported.
+    sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
+    core = pytest.importorskip("openvino").Core()
+    compiled = core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32", **settings})
+    return lambda *inputs: compiled(list(map(np.asarray, inputs)))[0]
+
+
+def test_in_openvino_a_refused_size_gives_no_rows(extracted):
+    """On one thread it reports no error of any kind, and after one it would return the last call's result."""
+    run = in_openvino(extracted("qwen2_vl")[0] / "image.onnx", INFERENCE_NUM_THREADS=1)
+    calls = [(56 * 56, (56, 56)), (57 * 56, (57, 56)), (56 * 56, (56, 56)), (56 * 112, (56, 56))]
+    assert [len(run(np.ones((pixels, 3), np.uint8), [size])) for pixels, size in calls] == [4, 0, 4, 0]
+
+
+def test_in_openvino_a_nearly_flat_picture_is_normed_well(front, extracted):
+    ours, picture = front("gemma4_unified"), 255 - (photo(96, 96) & 1)
+    inputs, graph = mmproj.graph_inputs(ours.config, "image", picture), builders.build_graph(ours.config, "image")
+    wanted = mmproj.bind(graph, ours.checkpoint, "cpu", "float32", stop_after="precision")(*inputs)
+    assert error(in_openvino(extracted("gemma4_unified")[0] / "image.onnx")(*inputs), wanted) < 1e-4
+
+
+@pytest.mark.hub
+def test_whisper_runs_in_both_engines(tmp_path):
+    mmproj.extract("openai/whisper-tiny", tmp_path, format="onnx")
+    ours, clip = mmproj.load("openai/whisper-tiny", device="cpu", dtype="float32"), (voice(90_000), 16_000)
+    inputs, wanted = mmproj.graph_inputs(ours.config, "audio", clip), ours.encode_audio(clip).tensor
+    assert error(opened(tmp_path / "audio.onnx")(*inputs)["embeddings"], wanted) < 1e-4
+    assert error(in_openvino(tmp_path / "audio.onnx")(*inputs), wanted) < 1e-4
+
+
+@pytest.mark.hub
+def test_smolvlm_gives_the_stock_answer_from_onnx_runtimes_embedding(tmp_path):
+    import transformers as tf
+
+    name, picture = "HuggingFaceTB/SmolVLM-256M-Instruct", photo(400, 600, "coffee")
+    mmproj.extract(name, tmp_path, format="onnx", do_image_splitting=False)
+    inputs = mmproj.graph_inputs(mmproj.load_config(name, do_image_splitting=False), "image", picture)
+    embedding = opened(tmp_path / "image.onnx")(*inputs)["embeddings"]
+
+    processor = tf.AutoProcessor.from_pretrained(name, do_image_splitting=False)
+    model = tf.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+    messages = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}]
+    stock = processor(
+        [picture], processor.apply_chat_template(messages, add_generation_prompt=True), return_tensors="pt"
+    )
+    with torch.no_grad():
+        rows = model.get_input_embeddings()(stock.input_ids)
+        rows[stock.input_ids == model.config.image_token_id] = embedding
+    answer = model.generate(inputs_embeds=rows, attention_mask=stock.attention_mask, max_new_tokens=8)[0]
+    assert answer.tolist() == model.generate(**stock, max_new_tokens=8)[0, stock.input_ids.shape[1] :].tolist()
+    assert error(in_openvino(tmp_path / "image.onnx")(*inputs), embedding) < 1e-4
