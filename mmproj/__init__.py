@@ -19,6 +19,7 @@ from mmproj.errors import (
     ServiceError,
     StoreError,
 )
+from mmproj.export import export_onnx
 from mmproj.hir import ProjectionGraph
 from mmproj.jobs.bulk import embed
 from mmproj.jobs.estimating import estimate
@@ -76,6 +77,7 @@ __all__ = [
     "drop_tower",
     "embed",
     "estimate",
+    "export_onnx",
     "extract",
     "generate",
     "graph_inputs",

@@ -22,7 +22,8 @@ MAY_IMPORT = {
     "encoding": {"spec", "plumbing", "hir", "runtime", "builders", "checkpoint", "media", "prompt"},
     "jobs": {"spec", "plumbing", "runtime", "builders", "media", "prompt", "encoding", "store"},
     "serving": {"spec", "plumbing", "builders", "checkpoint", "media", "prompt", "encoding", "store"},
-    "tools": {"spec", "plumbing", "hir", "runtime", "builders", "checkpoint", "media", "prompt", "encoding"},
+    "export": {"spec", "plumbing", "hir", "runtime", "builders", "checkpoint", "media", "prompt", "encoding"},
+    "tools": {"spec", "plumbing", "hir", "runtime", "builders", "checkpoint", "media", "prompt", "encoding", "export"},
 }
 """All may import `errors` too."""
 ENTRY_POINTS = {"__init__", "__main__", "cli", "plots", "projectors"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from mmproj.builders.builder import Builder
 from mmproj.hir import Node, Spelling
@@ -11,11 +11,9 @@ from mmproj.spec.dialect import Dialect, Speller
 from mmproj.spec.geometry import Cutter, Sampler, Windows
 from mmproj.spec.stock import Stock
 
-Geometry = TypeVar("Geometry")
-
 
 @dataclass(frozen=True)
-class Encoder(Generic[Geometry]):
+class Encoder[Geometry]:
     """How a family takes one modality."""
 
     build: Callable[[Config, Builder], Node]

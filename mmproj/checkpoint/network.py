@@ -3,14 +3,11 @@
 import re
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 from huggingface_hub import constants, errors, get_session
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, httpx
 
 from mmproj.errors import CheckpointError
-
-T = TypeVar("T")
 
 WAITS = (0.25, 0.5, 1.0, 2.0, 4.0, 8.0)
 """The seconds before each new try. They start again whenever some bytes have come."""
@@ -37,7 +34,7 @@ def _wait_or_raise(error: Exception, waits: Iterator[float]) -> None:
     time.sleep(wait)
 
 
-def patiently(request: Callable[[], T]) -> T:
+def patiently[T](request: Callable[[], T]) -> T:
     """The request's result, tried again after each fault that may pass."""
     waits = iter(WAITS)
     while True:

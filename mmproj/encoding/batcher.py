@@ -2,10 +2,9 @@
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
-from typing import TypeVar
 
 import torch
 
@@ -26,9 +25,6 @@ class Task:
     error: Exception | None = None
 
 
-T = TypeVar("T", bound=Task)
-
-
 @dataclass
 class Batcher:
     """Gathers tasks into windows of about a batch, encodes each window, and gives it back in order."""
@@ -38,7 +34,7 @@ class Batcher:
     deadline: float | None = None
     """The seconds that a window's first task waits for others."""
 
-    def run(self, tasks: Iterable[T]) -> Iterator[list[T]]:
+    def run[T: Task](self, tasks: Iterable[T]) -> Iterator[list[T]]:
         """For tasks that are there to be taken."""
         remaining = iter(tasks)
 
@@ -49,11 +45,11 @@ class Batcher:
 
         return map(self._encoded, self._windows(take))
 
-    def run_queue(self, queue: SimpleQueue[T | None]) -> Iterator[list[T]]:
+    def run_queue[T: Task](self, queue: SimpleQueue[T | None]) -> Iterator[list[T]]:
         """For tasks that arrive over time, until a None does. Those that are already waiting always join a window."""
         return map(self._encoded, self._windows(lambda timeout: queue.get(timeout=timeout)))
 
-    def _windows(self, take: Callable[[float | None], T | None]) -> Iterator[list[T]]:
+    def _windows[T: Task](self, take: Callable[[float | None], T | None]) -> Iterator[list[T]]:
         while (task := take(None)) is not None:
             window, opened = [task], time.monotonic()
             while not self._is_full(window):
@@ -67,21 +63,21 @@ class Batcher:
                 window.append(task)
             yield window
 
-    def _is_full(self, window: list[T]) -> bool:
+    def _is_full(self, window: Sequence[Task]) -> bool:
         """It is, too, if one more item like the last would not fit the device's batch."""
         if len(window) >= MOST_TASKS or (last := window[-1].item) is None:
             return len(window) >= MOST_TASKS
         items = [task.item for task in window if task.item]
         return sum(item.rows for item in items) >= self.most_tokens or sum(item.share for item in (*items, last)) > 1
 
-    def _encoded(self, window: list[T]) -> list[T]:
+    def _encoded[T: Task](self, window: list[T]) -> list[T]:
         for pipeline in dict.fromkeys(task.pipeline for task in window if task.item and task.pipeline):
             self._encode(pipeline, [task for task in window if task.item and task.pipeline is pipeline])
         for task in window:
             task.item = None
         return window
 
-    def _encode(self, pipeline: Pipeline, tasks: list[T]) -> None:
+    def _encode(self, pipeline: Pipeline, tasks: list[Task]) -> None:
         """Tasks that fail together are tried in halves, so that a failure ends up with the item that caused it."""
         items, allowed = [task.item for task in tasks if task.item], self.most_tokens
         while (error := self._attempt(pipeline, tasks, items)) is not None:
@@ -100,7 +96,7 @@ class Batcher:
                 return
             self.most_tokens = halved
 
-    def _attempt(self, pipeline: Pipeline, tasks: list[T], items: list[Item]) -> Exception | None:
+    def _attempt(self, pipeline: Pipeline, tasks: list[Task], items: list[Item]) -> Exception | None:
         try:
             embeddings = list(pipeline.run(items, self.most_tokens))
         except Exception as error:

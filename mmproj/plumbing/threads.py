@@ -6,10 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
-
-A = TypeVar("A")
-B = TypeVar("B")
 
 WORKERS = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
 AHEAD_BYTES = 2 << 30
@@ -41,7 +37,7 @@ class _Room:
             self._changed.notify_all()
 
 
-def ahead(work: Callable[[A], B], items: Iterable[A], workers: int = WORKERS) -> Iterator[B]:
+def ahead[A, B](work: Callable[[A], B], items: Iterable[A], workers: int = WORKERS) -> Iterator[B]:
     """`map`, with the next few results computed while the caller uses this one."""
     pending: deque[Future[B]] = deque()
     pool, room = ThreadPoolExecutor(workers, thread_name_prefix="mmproj"), _Room()

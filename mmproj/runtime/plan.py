@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -15,7 +15,6 @@ from mmproj.hir.facts import Dim, static
 from mmproj.runtime.lowering import Operand
 from mmproj.runtime.target import Target
 
-T = TypeVar("T")
 Watcher = Callable[[Node, Callable[[], Tensor]], Tensor]
 
 
@@ -28,7 +27,7 @@ class Measure(NamedTuple):
     """The bytes of its largest value."""
 
 
-def batches(items: Iterable[T], footprint: Callable[[T], float], capacity: float) -> Iterator[list[T]]:
+def batches[T](items: Iterable[T], footprint: Callable[[T], float], capacity: float) -> Iterator[list[T]]:
     """Consecutive items, as many at a time as fit the capacity, and at least one."""
     batch: list[T] = []
     used = 0.0

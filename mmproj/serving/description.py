@@ -11,18 +11,9 @@ from mmproj.checkpoint.checkpoint import Checkpoint, Files
 from mmproj.encoding.frontend import FrontEnd
 from mmproj.errors import CheckpointError
 from mmproj.plumbing.files import parse_json
-from mmproj.spec.config import CONFIG_FILES
+from mmproj.spec.config import CONFIG_FILES, PROMPT_FILES
 
 PROTOCOL = 1
-PROMPT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "tekken.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 
 
 def edition_of(front: FrontEnd) -> str:

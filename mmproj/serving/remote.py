@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from mmproj import builders, errors
 from mmproj.encoding.calls import EncodingCalls, Request
@@ -25,8 +25,6 @@ from mmproj.serving.dispatcher import ITEM
 from mmproj.serving.wire import EDITION, body_of
 from mmproj.spec.config import Modality
 from mmproj.spec.embedding import Embedding, load_embedding
-
-T = TypeVar("T")
 
 TOKEN_VARIABLE = "MMPROJ_TOKEN"
 IN_FLIGHT = 32
@@ -89,7 +87,7 @@ class Remote(EncodingCalls):
         """`prepare`, for asyncio."""
         return await self._off_the_loop(partial(self.prepare, messages, **options))
 
-    async def _off_the_loop(self, call: Callable[[], T]) -> T:
+    async def _off_the_loop[T](self, call: Callable[[], T]) -> T:
         """Reading files and tokenising would hold the loop up. asyncio's own threads are too few to fill a batch."""
         return await asyncio.wrap_future(self._threads.submit(call))
 

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, TypeVar, cast
+from typing import Any, Literal, cast
 
 from mmproj.errors import ConfigError
 
 Modality = Literal["image", "video", "audio"]
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class Settings:
     def __contains__(self, key: str) -> bool:
         return self.values.get(key) is not None
 
-    def get(self, key: str, default: T) -> T:
+    def get[T](self, key: str, default: T) -> T:
         """The value, which must be of the same kind as the default."""
         value = self.values[key] if key in self else default
         if not _same_kind(value, default):
@@ -38,13 +37,13 @@ class Settings:
             self.read[self.prefix + key] = value
         return cast(T, _frozen(value))
 
-    def positive(self, key: str, default: T) -> T:
+    def positive[T](self, key: str, default: T) -> T:
         value = self.get(key, default)
         if not 0 < cast(float, value) < float("inf"):
             raise self.refusal(key, "it must be positive")
         return value
 
-    def choice(self, key: str, default: Any, choices: Mapping[Any, T]) -> T:
+    def choice[T](self, key: str, default: Any, choices: Mapping[Any, T]) -> T:
         if (value := self.get(key, default)) not in choices:
             raise self.refusal(key, f"mmproj implements {', '.join(map(repr, choices))}")
         return choices[value]
@@ -151,4 +150,13 @@ CONFIG_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
+)
+PROMPT_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tekken.json",
+    "generation_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
 )

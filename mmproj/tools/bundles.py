@@ -22,20 +22,11 @@ from mmproj.hir import ProjectionGraph
 from mmproj.hir.serial import from_json, to_json
 from mmproj.plumbing.checksums import BLANK, add_checksum
 from mmproj.plumbing.files import atomically, parse_json, partial_name
-from mmproj.spec.config import CONFIG_FILES
+from mmproj.spec.config import CONFIG_FILES, PROMPT_FILES
 
 Place = str | os.PathLike[str]
 
 FORMATS = ("safetensors", "onnx")
-_PROMPT_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "tekken.json",
-    "generation_config.json",
-    "chat_template.jinja",
-    "chat_template.json",
-)
 
 
 def save_graph(graph: ProjectionGraph, path: Place) -> None:
@@ -128,12 +119,12 @@ def extract(
     if format == "onnx":
         with _new_folder(out) as folder:
             export_front_end(checkpoint, config, folder, "float32" if dtype is None else dtype)
-            _copy(checkpoint, _PROMPT_FILES, folder)
+            _copy(checkpoint, PROMPT_FILES, folder)
     else:
         built = [builders.build(config, name) for name in builders.modalities(config)]
         graphs = [hir for each in built for hir in (each.hir, each.join) if hir is not None]
         with new_bundle(out, runtime.checked(graphs, checkpoint)) as folder:
-            _copy(checkpoint, (*CONFIG_FILES, *_PROMPT_FILES), folder)
+            _copy(checkpoint, (*CONFIG_FILES, *PROMPT_FILES), folder)
 
 
 def _copy(checkpoint: Checkpoint, files: Iterable[str], folder: Path) -> None:

@@ -3,7 +3,7 @@
 import copy
 import os
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,13 +11,11 @@ from torch import nn
 from mmproj.errors import CheckpointError, PromptError
 from mmproj.prompt.towers import Dropped, input_device
 
-ModelT = TypeVar("ModelT", bound=nn.Module)
-
 _LM_PARTS = ("language_model", "text_model", "decoder", "lm_head")
 _BY_LAYER = ("mlp_layer_types", "indexer_types")
 
 
-def drop_tower(model: ModelT) -> ModelT:
+def drop_tower[ModelT: nn.Module](model: ModelT) -> ModelT:
     """Free the towers and projectors of a transformers model, in place.
 
     Its `save_pretrained` still writes a whole checkpoint: it reads the tower again from where the model was loaded.
@@ -45,7 +43,7 @@ def drop_tower(model: ModelT) -> ModelT:
     return model
 
 
-def restore_tower(lm: ModelT, model: str | os.PathLike[str], revision: str | None = None) -> ModelT:
+def restore_tower[ModelT: nn.Module](lm: ModelT, model: str | os.PathLike[str], revision: str | None = None) -> ModelT:
     """Undo `drop_tower`, in place.
 
     Args:
