@@ -297,6 +297,8 @@ def test_sglangs_precomputed_form(front):
     (data,) = prompt.for_sglang()["image_data"]
     assert prompt.for_sglang()["input_ids"] == prompt.input_ids.tolist()
     assert (data["format"], data["feature"].shape) == ("precomputed_embedding", (28, 48))
+    prompt = front("smolvlm").prepare(user(part("image")))
+    assert torch.tensor(prompt.for_sglang()["input_embeds"]).equal(prompt.embedded().inputs_embeds)
 
 
 @pytest.mark.parametrize(

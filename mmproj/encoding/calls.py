@@ -8,7 +8,6 @@ from mmproj import builders
 from mmproj.encoding.recipe import Recipe
 from mmproj.media import AudioSource, ImageSource, TimeRange, VideoSource, pages_of
 from mmproj.media.documents import Pages
-from mmproj.media.pieces import OUTLINERS
 from mmproj.media.source import blaming, name_of
 from mmproj.prompt import Prompter
 from mmproj.prompt.parts import Media
@@ -138,9 +137,8 @@ class EncodingCalls(Prompter):
         return self._results(requests, return_exceptions)
 
     def _outline(self, media: Media) -> Embedding:
-        recipe = self._recipe(media.modality, media.is_alone)
         with blaming(media.name):
-            return recipe.outline(OUTLINERS[media.modality](media.source, recipe.geometry))
+            return self._recipe(media.modality, media.is_alone).outline_of(media.source)
 
     def _encode_media(self, media: Sequence[Media]) -> list[Embedding]:
         return self._results([Request(each.modality, each.source, each.name, each.is_alone) for each in media])

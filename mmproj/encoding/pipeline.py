@@ -12,7 +12,7 @@ from torch import Tensor
 from mmproj.encoding.recipe import Recipe
 from mmproj.errors import NonFiniteError
 from mmproj.hir import Size
-from mmproj.media.pieces import CUTTERS, OUTLINERS, CutItem
+from mmproj.media.pieces import CUTTERS, CutItem
 from mmproj.runtime import Plan, batches
 from mmproj.spec.embedding import Embedding
 
@@ -81,7 +81,7 @@ class Pipeline:
 
     def outline(self, source: object) -> Embedding:
         """From the header: all of the embedding but its values."""
-        return self.recipe.outline(OUTLINERS[self.recipe.modality](source, self.geometry))
+        return self.recipe.outline_of(source)
 
     def run(self, items: Iterable[Item], most_tokens: float = math.inf) -> Iterator[Embedding]:
         """The items' embeddings, in order. Nothing here waits for the device."""

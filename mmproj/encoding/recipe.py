@@ -9,7 +9,7 @@ from mmproj import builders
 from mmproj.errors import MediaError
 from mmproj.hir import Module, Role, Size
 from mmproj.hir.passes.inputs import supply
-from mmproj.media.pieces import CutItem, check_tokens
+from mmproj.media.pieces import OUTLINERS, CutItem, check_tokens
 from mmproj.spec.config import Config, Modality
 from mmproj.spec.embedding import Embedding, Piece
 
@@ -55,6 +55,10 @@ class Recipe:
         tokens = self.rows(cut) if self.join is None else self.join.tokens([self.join_size(cut)])
         check_tokens(self.modality, tokens, self.features)
         return tokens
+
+    def outline_of(self, source: object) -> Embedding:
+        """`outline`, from a source's header."""
+        return self.outline(OUTLINERS[self.modality](source, self.geometry))
 
     def outline(self, cut: CutItem) -> Embedding:
         """All of an item's embedding but its values, for which it has a tensor on the meta device."""

@@ -14,7 +14,7 @@ from mmproj.errors import MediaError
 from mmproj.media.audio.decoders import MAX_HOURS
 from mmproj.media.audio.reading import AudioSource, SpooledAudio, audio_length
 from mmproj.media.image.pixels import check_size
-from mmproj.media.image.reading import ImageSource, image_size, read_sized
+from mmproj.media.image.reading import Drawn, ImageSource, image_size, read_sized
 from mmproj.media.image.resize import Resizer, check_view, render, source_size
 from mmproj.media.video.reading import OpenVideo, Sampled, VideoSource, check_sampled, open_video, shown_at
 from mmproj.plumbing.threads import ahead, reserve
@@ -70,10 +70,15 @@ def image_outline(source: ImageSource, cutter: Cutter) -> CutItem:
     return picture_outline(image_size(source), cutter)
 
 
+def read_picture(source: ImageSource, cutter: Cutter) -> Drawn:
+    """A PDF is drawn at the size to which the cutter would first resize it."""
+    return read_sized(source, lambda size: source_size(_cut(cutter.cut, size)[0]))
+
+
 def image_pieces(
     source: ImageSource, cutter: Cutter, admit: Callable[[CutItem], object] = id, resizer: Resizer | None = None
 ) -> CutItem:
-    pixels, size = read_sized(source, lambda size: source_size(_cut(cutter.cut, size)[0]))
+    pixels, size = read_picture(source, cutter)
     views, outline = _cut(cutter.cut, size)
     admit(outline)
     return replace(outline, read=render(pixels, views, resizer))

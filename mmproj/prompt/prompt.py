@@ -47,7 +47,7 @@ class Prompt(Placement):
         return vllm_prompt(self._with_rows())
 
     def for_sglang(self) -> dict[str, Any]:
-        """The keywords for SGLang's `Engine.generate`. Raises PromptError if SGLang could not take it faithfully."""
+        """The fields of a request to SGLang. Raises PromptError if SGLang could not take it faithfully."""
         return sglang_keywords(self._with_rows())
 
     def _with_rows(self) -> "Prompt":

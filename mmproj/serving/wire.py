@@ -10,12 +10,11 @@ from mmproj.errors import MediaError, ServiceError
 from mmproj.media import TimeRange
 from mmproj.media.audio.reading import read_audio
 from mmproj.media.image.pixels import rgb
-from mmproj.media.image.reading import Drawn, read_image, read_sized
-from mmproj.media.image.resize import source_size
+from mmproj.media.image.reading import Drawn, read_image
+from mmproj.media.pieces import read_picture
 from mmproj.media.source import is_file, opened
 from mmproj.media.video.reading import Sampled, open_video
 from mmproj.spec.config import Modality
-from mmproj.spec.geometry import View
 
 ARRAYS, FILE = "application/x-safetensors", "application/octet-stream"
 EDITION = "mmproj-edition"
@@ -45,8 +44,7 @@ def body_of(modality: Modality, source: Any, geometry: Any, most_bytes: int) -> 
         whole = body_of(modality, source.source, geometry, most_bytes)
         return whole._replace(ranges=(*whole.ranges, (float(source.start), float(source.end))))
     if modality == "image":
-        views = lambda size: [view for alike in geometry.cut(View(*size)).views.values() for view in alike]  # noqa: E731
-        pixels, size = read_sized(source, lambda size: source_size(views(size)))
+        pixels, size = read_picture(source, geometry)
         arrays = {"pixels": rgb(pixels), "size": np.array(size)}
     elif modality == "audio":
         arrays = {"samples": np.concatenate(list(read_audio(source, geometry.rate))), "rate": np.array(geometry.rate)}

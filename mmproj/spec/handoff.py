@@ -24,6 +24,8 @@ class Handoff:
     """The names that its token table may have."""
     model_type: str | None = None
     """That of the transformers model which takes the prompts, if it is only a part of the checkpoint's."""
+    sglang_takes_rows: bool = False
+    """Whether SGLang is known to generate rightly from the prompt's finished embeddings."""
 
     def channel(self, modality: Modality) -> Modality | None:
         """The input of transformers' model that takes these rows. With None, a hook puts them in."""

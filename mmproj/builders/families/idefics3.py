@@ -150,7 +150,7 @@ def dialect(config: Config, spell: Speller) -> Dialect:
     in_frames = Placeholder(token, video, marker="<video>", as_text=True)
     return Dialect(
         {"image": Placeholder(token, image), "video": in_frames},
-        PiecesHandoff(("model.text_model.embed_tokens",)),
+        PiecesHandoff(("model.text_model.embed_tokens",), sglang_takes_rows=True),
         adjust_tokenizer=_as_gpt2 if config.model_type == "idefics3" else None,
     )
 

@@ -2,18 +2,23 @@
 
 from typing import Any
 
+import torch
+
 from mmproj.errors import PromptError
+from mmproj.prompt.engines.embedded import embedded
 from mmproj.prompt.placement import Placement
 
 
 def sglang_keywords(prompt: Placement) -> dict[str, Any]:
-    """For `Engine.generate`."""
+    """Fields of its GenerateReqInput."""
     lm, embeddings = prompt.lm, [item.embedding for item in prompt.items]
     if not embeddings:
         return {"input_ids": prompt.input_ids.tolist()}
+    if lm.handoff.sglang_takes_rows:
+        return {"input_embeds": embedded(prompt, torch.float32).inputs_embeds.tolist()}
     if any(each.modality != "image" for each in embeddings) or not (fields := lm.handoff.sglang_images(embeddings)):
         raise PromptError(
             f"SGLang is not known to take precomputed {embeddings[-1].modality} embeddings for {lm.model_type}, "
-            "and may run its tower on them as if they were pixels; use for_transformers() or for_vllm()"
+            "and may crash on them or answer wrongly; use mmproj.generate with vLLM, or for_transformers()"
         )
     return {"input_ids": prompt.input_ids.tolist(), "image_data": [{"format": "precomputed_embedding", **fields}]}
