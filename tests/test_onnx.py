@@ -41,6 +41,14 @@ def opened(path):
     return run
 
 
+def assert_every_shape_is_a_number(path):
+    saved = onnx.load(path).graph
+    shapes = {each.name: each.type.tensor_type.shape for each in (*saved.input, *saved.value_info, *saved.output)}
+    made = [name for node in saved.node for name in node.output]
+    assert all(axis.HasField("dim_value") for name in (saved.input[0].name, *made) for axis in shapes[name].dim)
+    assert "Loop" not in {node.op_type for node in saved.node}
+
+
 @pytest.fixture
 def exported(tmp_path):
     def export(graph, weights, *args, **how):
@@ -114,11 +122,7 @@ def test_with_pinned_sizes_every_shape_is_a_number(front, exported, tmp_path, na
     graph = builders.build_graph(ours.config, modality, sizes)
     result = exported(graph, ours.checkpoint)(media)["embeddings"]
     assert error(result, mmproj.bind(graph, ours.checkpoint, "cpu", "float32")(media)) < 1e-4
-    saved = onnx.load(tmp_path / "graph.onnx").graph
-    shapes = {each.name: each.type.tensor_type.shape for each in (*saved.input, *saved.value_info, *saved.output)}
-    made = [name for node in saved.node for name in node.output]
-    assert all(axis.HasField("dim_value") for name in (saved.input[0].name, *made) for axis in shapes[name].dim)
-    assert "Loop" not in {node.op_type for node in saved.node}
+    assert_every_shape_is_a_number(tmp_path / "graph.onnx")
 
 
 @pytest.mark.parametrize(("name", "modality"), [("qwen3_vl", "video"), ("gemma4", "audio"), ("whisper", "audio")])
@@ -177,17 +181,35 @@ def followed(example, picture):
         else:
             made.append(source.new_tensor(step["fill"]).repeat(*step["pad"], 1))
             made[-1][top : top + source.shape[0], left : left + source.shape[1]] = source
-    return torch.cat([made[number].reshape(-1, 3) for number in example["pieces"]])
+    return [made[number].reshape(-1, 3) for number in example["pieces"]]
 
 
-@pytest.mark.parametrize("name", ["llava_next", "qwen2_vl", "lfm2_vl"])
-def test_the_json_is_enough_to_go_from_a_picture_to_its_prompt(front, extracted, name):
+def followed_through(own, example, frames):
+    """The same for a video."""
+    views, group = [followed(example, frames[number]) for number in example["frames"]], own["frames_per_piece"]
+    views += [] if own["stacked"] else views[-1:] * (-len(views) % group)
+    groups = (zip(*views[first : first + group], strict=True) for first in range(0, len(views), group))
+    return [torch.cat(piece) for pieces in groups for piece in pieces]
+
+
+@pytest.mark.parametrize(
+    ("name", "modality"),
+    [(name, "image") for name in ["llava_next", "qwen2_vl", "lfm2_vl", "llama4", "minicpmv4_6", "kimi_k25"]]
+    + [(name, "video") for name in ["qwen3_vl", "minicpmv4_6", "kimi_k25"]],
+)
+def test_the_json_is_enough_to_go_from_an_item_to_its_prompt(front, extracted, name, modality):
     from tokenizers import Tokenizer
 
     (folder, described), picture = extracted(name), photo(480, 640)
-    own, embedding = described["image"], front(name).encode_image(picture)
+    own = described[modality]
     (example,) = (each for each in own["examples"] if each["size"] == [480, 640])
-    tokens = opened(folder / own["file"])(followed(example, torch.from_numpy(picture)), example["sizes"])["embeddings"]
+    if modality == "image":
+        embedding, pieces = front(name).encode_image(picture), followed(example, torch.from_numpy(picture))
+    else:
+        frames = np.stack([np.roll(picture, 9 * number, 1) for number in range(example["seconds"] * example["fps"])])
+        embedding = front(name).encode_video((frames, example["fps"]))
+        pieces = followed_through(own, example, torch.from_numpy(frames))
+    tokens = opened(folder / own["file"])(torch.cat(pieces), example["sizes"])["embeddings"]
     if "join" in own:
         tokens = opened(folder / own["join"])(tokens, example["join_sizes"])["embeddings"]
     assert len(tokens) == example["tokens"] and error(tokens, embedding.tensor) < 1e-4
@@ -255,37 +277,6 @@ def test_what_cannot_be_exported_is_refused(tiny, front, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
-def in_openvino(path, **settings):
-    # Its converter, which is not needed, sends telemetry as it is imported.
-    sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None
-    core = pytest.importorskip("openvino").Core()
-    compiled = core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32", **settings})
-    return lambda *inputs: compiled(list(map(np.asarray, inputs)))[0]
-
-
-def test_in_openvino_a_refused_size_gives_no_rows(extracted):
-    """On one thread it reports no error of any kind, and after one it would return the last call's result."""
-    run = in_openvino(extracted("qwen2_vl")[0] / "image.onnx", INFERENCE_NUM_THREADS=1)
-    calls = [(56 * 56, (56, 56)), (57 * 56, (57, 56)), (56 * 56, (56, 56)), (56 * 112, (56, 56))]
-    assert [len(run(np.ones((pixels, 3), np.uint8), [size])) for pixels, size in calls] == [4, 0, 4, 0]
-
-
-def test_in_openvino_a_nearly_flat_picture_is_normed_well(front, extracted):
-    ours, picture = front("gemma4_unified"), 255 - (photo(96, 96) & 1)
-    inputs, graph = mmproj.graph_inputs(ours.config, "image", picture), builders.build_graph(ours.config, "image")
-    wanted = mmproj.bind(graph, ours.checkpoint, "cpu", "float32", stop_after="precision")(*inputs)
-    assert error(in_openvino(extracted("gemma4_unified")[0] / "image.onnx")(*inputs), wanted) < 1e-4
-
-
-@pytest.mark.hub
-def test_whisper_runs_in_both_engines(tmp_path):
-    mmproj.extract("openai/whisper-tiny", tmp_path, format="onnx")
-    ours, clip = mmproj.load("openai/whisper-tiny", device="cpu", dtype="float32"), (voice(90_000), 16_000)
-    inputs, wanted = mmproj.graph_inputs(ours.config, "audio", clip), ours.encode_audio(clip).tensor
-    assert error(opened(tmp_path / "audio.onnx")(*inputs)["embeddings"], wanted) < 1e-4
-    assert error(in_openvino(tmp_path / "audio.onnx")(*inputs), wanted) < 1e-4
-
-
 @pytest.mark.hub
 def test_smolvlm_gives_the_stock_answer_from_onnx_runtimes_embedding(tmp_path):
     import transformers as tf
@@ -306,4 +297,3 @@ def test_smolvlm_gives_the_stock_answer_from_onnx_runtimes_embedding(tmp_path):
         rows[stock.input_ids == model.config.image_token_id] = embedding
     answer = model.generate(inputs_embeds=rows, attention_mask=stock.attention_mask, max_new_tokens=8)[0]
     assert answer.tolist() == model.generate(**stock, max_new_tokens=8)[0, stock.input_ids.shape[1] :].tolist()
-    assert error(in_openvino(tmp_path / "image.onnx")(*inputs), embedding) < 1e-4

@@ -14,7 +14,7 @@ from mmproj.errors import MediaError
 from mmproj.media import pieces
 from mmproj.media.pieces import CutItem
 from mmproj.spec.dialect import Placeholder
-from mmproj.spec.geometry import View
+from mmproj.spec.geometry import Cut, View
 
 _LANDSCAPES = (240, 320), (480, 640), (720, 1280), (1000, 1500), (500, 1500), (3024, 4032)
 PICTURES = (224, 224), (512, 512), (1024, 1024), *_LANDSCAPES, *(size[::-1] for size in _LANDSCAPES)
@@ -31,7 +31,7 @@ def describe(recipe: Recipe, placeholder: Placeholder | None) -> dict[str, Any]:
     if recipe.modality == "audio":
         described["windows"] = {key: getattr(geometry, key) for key in ("rate", "length", "context", "lookahead")}
     if recipe.modality == "video":
-        described["frames_per_piece"] = geometry.group
+        described |= {"frames_per_piece": geometry.group, "stacked": geometry.stacked}
     if placeholder is not None:
         described["token"] = placeholder.token
 
@@ -45,8 +45,7 @@ def describe(recipe: Recipe, placeholder: Placeholder | None) -> dict[str, Any]:
 
 
 def _picture(cutter: Any, size: tuple[int, int]) -> tuple[CutItem, dict[str, Any]]:
-    views = [view for alike in cutter.cut(View(*size)).views.values() for view in alike]
-    return pieces.picture_outline(size, cutter), {"size": size, **_steps(views)}
+    return pieces.picture_outline(size, cutter), {"size": size, **_steps(cutter.cut(View(*size)))}
 
 
 def _video(sampler: Any, case: tuple[tuple[int, int], int]) -> tuple[CutItem, dict[str, Any]]:
@@ -54,7 +53,7 @@ def _video(sampler: Any, case: tuple[tuple[int, int], int]) -> tuple[CutItem, di
     cut = pieces.video_outline(([np.zeros((*size, 3), np.uint8)] * seconds * FRAME_RATE, FRAME_RATE), sampler)
     frames = [round(time * FRAME_RATE) for time in cut.times]
     source = {"size": size, "seconds": seconds, "fps": FRAME_RATE}
-    return cut, {**source, "frames": frames, **_steps([sampler.view(View(*size), len(frames))])}
+    return cut, {**source, "frames": frames, **_steps(sampler.cut(len(frames), View(*size)))}
 
 
 def _clip(windows: Any, seconds: int) -> tuple[CutItem, dict[str, Any]]:
@@ -69,13 +68,14 @@ _EXAMPLES: dict[str, tuple[Any, Sequence[Any]]] = {
 }
 
 
-def _steps(views: Sequence[View]) -> dict[str, Any]:
+def _steps(cut: Cut) -> dict[str, Any]:
     """The picture is number 0, and each step makes the next number from an earlier one."""
 
     def lineage(view: View) -> Iterator[View]:
         yield from lineage(view.source) if view.source else ()
         yield view
 
+    views = [view for alike in cut.views.values() for view in alike]
     numbers = {view: number for number, view in enumerate(dict.fromkeys(each for v in views for each in lineage(v)))}
     steps = [{"from": numbers[view.source], **_change(view)} for view in numbers if view.source]
     return {"steps": steps, "pieces": [numbers[view] for view in views]}
@@ -96,5 +96,6 @@ def _outcome(recipe: Recipe, cut: CutItem, placeholder: Placeholder | None) -> d
         outcome["join_sizes"] = [recipe.join_size(cut)]
     if placeholder is not None:
         before, after = placeholder.delimiters
-        outcome["prompt"] = [part for part in (before, *placeholder.phrase(embedding), after) if part != ""]
+        parts = before, placeholder.label(0), *placeholder.phrase(embedding), after
+        outcome["prompt"] = [part for part in parts if part != ""]
     return outcome
