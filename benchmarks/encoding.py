@@ -88,11 +88,12 @@ GPU_CASES = [
 ]
 QUICK_SECONDS = 330
 """The quick form starts no row after this."""
+_ON_OUR_EXPORT = "onnxruntime", "openvino", "openvino-int8"
 DEFAULT_PEERS = {
-    "cpu": ["transformers", "torchcodec", "openvino", "openvino-int8", "mmproj", "mmproj-unfused", "mmproj-int8"],
+    "cpu": ["transformers", "torchcodec", *_ON_OUR_EXPORT, "mmproj", "mmproj-unfused", "mmproj-int8"],
     "cuda": ["transformers", "workers", "on-device", "mmproj", "mmproj-compile"],
 }
-WIDE_PEERS = {"cpu": ["compiled", "onnxruntime", "mmproj-compile"], "cuda": ["compiled"]}
+WIDE_PEERS = {"cpu": ["compiled", "onnxruntime-free", "onnxruntime-torch", "mmproj-compile"], "cuda": ["compiled"]}
 
 
 class Case(NamedTuple):
@@ -145,8 +146,7 @@ def _started(name, case, dtype, device):
 
 def _compare(case, label, names, args):
     flops, exact = _flops(case), None
-    if {"onnxruntime", "openvino", "openvino-int8"} & {*names}:
-        peers.export(case)
+    peers.export(case, names)
     if args.dtypes[0] != "float32":
         exact = PEERS["transformers"](case, "float32", args.device)(case.files[:_CHECKED])
     for dtype in args.dtypes:

@@ -4,10 +4,14 @@ import contextlib
 import gc
 import io
 import os
+import shutil
 import sys
 from functools import partial
+from itertools import filterfalse
+from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import soundfile
 import soxr
 import torch
@@ -16,7 +20,9 @@ from transformers.image_utils import load_image
 from transformers.video_utils import load_video
 
 import mmproj
-from mmproj import runtime
+from mmproj import builders, runtime
+from mmproj.encoding.recipe import Recipe
+from mmproj.media import pieces
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.tools.reference import Reference
 
@@ -137,8 +143,8 @@ class _Tile(torch.nn.Module):
         return self.connector(self.tower.post_layernorm(self.tower.encoder(x).last_hidden_state))
 
 
-def export(case):
-    """The network's ONNX file, which is written once. None for a model that we do not export."""
+def _torchs_export(case):
+    """The file of transformers' network for one piece, written once. None for a model that torch does not export."""
     if (kind := mmproj.load_config(case.model).model_type) not in ("idefics3", "whisper"):
         return None
     if not (path := case.scratch / f"{case.name}.onnx").exists():
@@ -149,13 +155,71 @@ def export(case):
     return str(path)
 
 
-def _exported(case, compile_file):
-    """A specialist runtime on the exported network, behind transformers' own preprocessing."""
-    if not (file := export(case)):
+def _our_export(case, free=False):
+    """A row's recipe, whether its size is pinned, and the files of its graph and any join.
+
+    It is pinned where all its pieces are alike. Only one row's files are kept, since they are large.
+    """
+    config = mmproj.load_config(case.model, **case.options)
+    recipe, folder = Recipe(config, case.modality), case.scratch / "onnx" / f"{os.getpid()}-{hash(repr(case)):x}"
+    if not folder.exists():
+        shutil.rmtree(folder.parent, ignore_errors=True)
+    sizes = {size for file in case.files for size in pieces.OUTLINERS[case.modality](file, recipe.geometry).sizes}
+    is_pinned = len(sizes) == 1 and not free
+    graph = builders.build_graph(config, case.modality, list(sizes) if is_pinned else None)
+    graphs = {folder / ("pinned.onnx" if is_pinned else "free.onnx"): graph}
+    if recipe.join is not None:
+        graphs[folder / "join.onnx"] = mmproj.ProjectionGraph.of(recipe.join)
+    for path in filterfalse(Path.exists, graphs):
+        mmproj.export_onnx(graphs[path], mmproj.open_checkpoint(case.model), path)
+    return recipe, is_pinned, list(map(str, graphs))
+
+
+def export(case, names):
+    """Write the files that these contenders need ahead, so that doing so counts against no one's memory."""
+    if "onnxruntime-torch" in names:
+        _torchs_export(case)
+    if "onnxruntime-free" in names:
+        _our_export(case, free=True)
+    if {"onnxruntime", "openvino", "openvino-int8"} & {*names}:
+        _our_export(case)
+
+
+def _on_our_export(case, compile_file, free=False):
+    """A specialist runtime behind our decoding and resizing. `compile_file` gives a function of a file's inputs."""
+    recipe, is_pinned, paths = _our_export(case, free)
+    infer, *joins = map(compile_file, paths)
+
+    def one(path):
+        cut = pieces.CUTTERS[case.modality](path, recipe.geometry)
+        calls = zip((piece.numpy() for piece in cut.read()), np.array(cut.sizes)[:, None], strict=True)
+        rows = np.concatenate([infer(piece) if is_pinned else infer(piece, size) for piece, size in calls])
+        return torch.from_numpy(joins[0](rows, np.array([recipe.join_size(cut)])) if joins else rows)
+
+    return lambda files: list(map(one, files))
+
+
+def _onnx_session(path):
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow the next contender
+    session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
+
+
+def onnx_runtime(case, dtype, device, free=False):
+    return _on_our_export(case, _onnx_session, free) if dtype == "float32" else None
+
+
+def onnx_runtime_on_torchs_export(case, dtype, device):
+    """Behind transformers' own preprocessing."""
+    if dtype != "float32" or not (file := _torchs_export(case)):
         return None
     processor = Reference(case.model, **case.options).stock(case.modality).processor
     gc.collect()  # that model is not needed
-    infer = compile_file(file)
+    infer = _onnx_session(file)
 
     def one(path):
         if case.modality == "audio":
@@ -165,18 +229,6 @@ def _exported(case, compile_file):
         return torch.cat([torch.from_numpy(infer(tile[None].numpy()))[0] for tile in tiles])
 
     return lambda files: list(map(one, files))
-
-
-def onnx_runtime(case, dtype, device):
-    import onnxruntime
-
-    def compile_file(path):
-        settings = onnxruntime.SessionOptions()
-        settings.add_session_config_entry("session.force_spinning_stop", "1")  # or it would slow the next contender
-        session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
-        return lambda x: session.run(None, {session.get_inputs()[0].name: x})[0]
-
-    return _exported(case, compile_file) if dtype == "float32" else None
 
 
 def openvino(case, dtype, device, int8=False):
@@ -192,12 +244,13 @@ def openvino(case, dtype, device, int8=False):
 
             with contextlib.redirect_stdout(io.StringIO()):
                 nncf.disable_logging()
-                model = nncf.compress_weights(model)
+                # Layers are Gemm nodes. A MatMul with a stored side is the spectrum or the mel, too fine for int8.
+                model = nncf.compress_weights(model, ignored_scope=nncf.Scope(patterns=["MatMul_.*"], validate=False))
             settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "128"
         compiled = core.compile_model(model, "CPU", settings | {"PERFORMANCE_HINT": "LATENCY"})
-        return lambda x: compiled(x)[0]
+        return lambda *inputs: compiled(inputs)[0]
 
-    return _exported(case, compile_file)
+    return _on_our_export(case, compile_file)
 
 
 def openvino_int8(case, dtype, device):
@@ -229,6 +282,8 @@ PEERS = {
     "workers": transformers_workers,
     "on-device": transformers_on_device,
     "onnxruntime": onnx_runtime,
+    "onnxruntime-free": partial(onnx_runtime, free=True),
+    "onnxruntime-torch": onnx_runtime_on_torchs_export,
     "openvino": openvino,
     "openvino-int8": openvino_int8,
     "mmproj": ours,
