@@ -159,13 +159,15 @@ def test_memory_does_not_grow_with_the_square_of_a_batch(exported):
     assert error(result, ops.attention.run(media, media, media, sizes, 1.0)) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["voxtral", "qwen3_asr"])
-def test_the_pieces_of_a_long_clip_share_its_peak(front, extracted, name):
-    ours = front(name)
-    clips = [(voice(ours.pipeline("audio").geometry.length + 30_000), 16_000), (voice(9000) / 50, 16_000)]
+@pytest.mark.parametrize("name", [name for name, modality in CASES if modality == "audio"])
+def test_long_clips_in_one_call_each_have_their_own_peak(front, extracted, name):
+    """The first one's last piece is quiet, and the second one's may be too short for a token."""
+    ours, length = front(name), front(name).pipeline("audio").geometry.length
+    fading = np.concatenate([voice(length - 500), voice(9500) / 1000])
+    clips = [(fading, 16_000), (voice(length + 50) / 50, 16_000)]
     media, sizes = zip(*(mmproj.graph_inputs(ours.config, "audio", clip) for clip in clips), strict=True)
     result = opened(extracted(name)[0] / "audio.onnx")(torch.cat(media), np.concatenate(sizes))["embeddings"]
-    assert len(sizes[0]) == 2 and error(result, torch.cat([each.tensor for each in ours.encode_audio(clips)])) < 1e-4
+    assert len(sizes[0]) > 1 and error(result, torch.cat([each.tensor for each in ours.encode_audio(clips)])) < 1e-4
 
 
 def followed(example, picture):
