@@ -9,11 +9,8 @@ from typing import Any
 import torch
 
 from mmproj.export.draft import Draft
-from mmproj.export.wires import Wire
+from mmproj.export.wires import MOST_QUERIES, Wire
 from mmproj.hir import ops
-
-MOST_QUERIES = 512
-"""In a block."""
 
 _starts: Any = ops.starts.run
 _spread: Any = ops.spread.run

@@ -16,6 +16,9 @@ from torch.utils._pytree import tree_leaves
 
 from mmproj.export.draft import Draft
 
+MOST_QUERIES = 512
+"""In one block of attention."""
+
 _END = 2**31 - 1
 """Past the end of any axis, even for an engine that counts in 32 bits."""
 
@@ -281,7 +284,11 @@ class Wire:
         return x if weight is None else x * weight
 
     def scaled_dot_product_attention(self, k: Wire, v: Wire, scale: float) -> Wire:
-        return (self * scale @ k.transpose(-1, -2)).softmax(-1) @ v
+        """Many queries go in equal blocks, so that the scores that are held do not grow with their square."""
+        keys, count = k.transpose(-1, -2), self.extents[-2]
+        blocks = self.split(math.ceil(count / math.ceil(count / MOST_QUERIES)), -2) if count > MOST_QUERIES else [self]
+        answers = [(block * scale @ keys).softmax(-1) @ v for block in blocks]
+        return answers[0] if len(answers) == 1 else Wire.cat(answers, -2)
 
     def float(self) -> Wire:
         return self.to(torch.float32)
