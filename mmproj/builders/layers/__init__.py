@@ -5,6 +5,7 @@ from mmproj.builders.layers.common import (
     Tables,
     activation,
     attend,
+    attend_in_groups,
     blocks_of,
     ceil_div,
     clipped_linear,
@@ -27,7 +28,8 @@ from mmproj.builders.layers.common import (
 )
 
 __all__ = [
-    "Block", "Tables", "activation", "attend", "blocks_of", "ceil_div", "clipped_linear", "convolution", "gated_mlp",
-    "gelu", "layer_norm", "linear", "mlp", "paired_heads", "plain_mlp", "projections", "rms_norm", "rope_theta",
-    "row_numbers", "rows_of", "self_attention", "sinusoids", "split_heads", "with_first_row", "zero_padded",
+    "Block", "Tables", "activation", "attend", "attend_in_groups", "blocks_of", "ceil_div", "clipped_linear",
+    "convolution", "gated_mlp", "gelu", "layer_norm", "linear", "mlp", "paired_heads", "plain_mlp", "projections",
+    "rms_norm", "rope_theta", "row_numbers", "rows_of", "self_attention", "sinusoids", "split_heads", "with_first_row",
+    "zero_padded",
 ]  # fmt: skip

@@ -72,6 +72,16 @@ def attend(q: Node, k: Node, v: Node, segments: Node, scale: float | None = None
     return heads.reshape(-1, q.extent(1) * q.width)
 
 
+def attend_in_groups(q: Node, k: Node, v: Node, bias: Node | None = None) -> Node:
+    """Attention on [groups, rows, heads, width], with the heads joined again.
+
+    The queries may be fewer than the keys. `bias`, [groups, heads, queries, keys], is added to their products.
+    """
+    scores = ops.batched_matmul(q.permute(0, 2, 1, 3), k.permute(0, 2, 3, 1))
+    shares = ops.softmax((scores if bias is None else scores + bias) * q.width**-0.5)
+    return ops.batched_matmul(shares, v.permute(0, 2, 1, 3)).permute(0, 2, 1, 3).reshape(-1, q.extent(2) * q.width)
+
+
 def projections(x: Node, w: Weights, biased: str = "qkv") -> list[Node]:
     """The layers q_proj, k_proj and v_proj under w. `biased` has the initial of each one that has a bias."""
     return [linear(x, w[f"{name}_proj"], x.width, name in biased) for name in "qkv"]

@@ -55,13 +55,23 @@ def centred_log_mel(
     wanted = counts if lead is None else counts + lead // HOP
     # Frames of pure padding have no power, so only those that reach the samples are transformed.
     audible = ops.clamp(ceil_div(samples.lengths + POINTS // 2, HOP), high=wanted)
-    signal = ops.mirror(samples, samples.lengths, span + POINTS, POINTS // 2)
-    frames = ops.frames(signal, signal.lengths, audible, POINTS, HOP, pad=0) * g.constant("hann", hann(POINTS))
-    mel = zero_padded(ops.matmul(ops.power(frames, POINTS), filters), wanted)
+    mel = zero_padded(ops.matmul(centred_power(g, samples, span, audible), filters), wanted)
     level = ops.log10(ops.clamp(mel if lead is None else rows_of(mel, counts, lead // HOP), low=1e-10))
 
     peak = ops.item_max(level, counts)
     if lead is not None:
         g.output("peak", peak, Role.PEAK)
-    item = ops.spread(ops.starts(ops.ones(counts)), counts)
+    return near_peak(level, peak)
+
+
+def centred_power(g: Builder, samples: Node, span: Node, counts: Node, points: int = POINTS) -> Node:
+    """The spectra of `counts` frames of each item, which is zero-padded to `span` samples and reflected at its ends."""
+    signal = ops.mirror(samples, samples.lengths, span + POINTS, POINTS // 2)
+    frames = ops.frames(signal, signal.lengths, counts, POINTS, HOP, pad=0) * g.constant("hann", hann(POINTS))
+    return ops.power(frames, points)
+
+
+def near_peak(level: Node, peak: Node) -> Node:
+    """Logarithms of power, held within 80 dB of their item's peak, and scaled to lie around 0."""
+    item = ops.spread(ops.starts(ops.ones(level.lengths)), level.lengths)
     return (ops.clamp(level, low=ops.take(peak - 8, item).reshape(-1, 1)) + 4) / 4

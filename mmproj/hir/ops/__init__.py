@@ -25,6 +25,7 @@ from mmproj.hir.ops.elementwise import (
 from mmproj.hir.ops.inputs import Constant, arange, constant, given, guard, media, per_item, sizes, weight, zeros
 from mmproj.hir.ops.neural import (
     attention,
+    batched_matmul,
     layer_norm,
     linear,
     local_attention,
@@ -33,16 +34,17 @@ from mmproj.hir.ops.neural import (
     query_attention,
     rms_norm,
     rotate,
+    softmax,
     strided_conv,
 )
 from mmproj.hir.ops.segments import frames, item_max, last_rows, mirror, positions, prepend, spread, starts, trim
 from mmproj.hir.ops.shapes import argsort, concat, narrow, permute, reduce, reshape, take
 
 __all__ = [
-    "ACTIVATIONS", "Constant", "add", "arange", "argsort", "attention", "cast", "clamp", "concat", "constant", "cos",
-    "delicate", "eq", "frames", "gelu", "gelu_tanh", "given", "guard", "item_max", "last_rows", "layer_norm", "linear",
-    "local_attention", "log", "log10", "matmul", "media", "mirror", "mul", "narrow", "ones", "per_item", "permute",
-    "positions", "power", "prepend", "query_attention", "quick_gelu", "reduce", "relu", "reshape", "rms_norm", "rotate",
-    "sigmoid", "silu", "sin", "sizes", "softplus", "spread", "sqrt", "starts", "strided_conv", "take", "trim", "weight",
-    "zeros",
+    "ACTIVATIONS", "Constant", "add", "arange", "argsort", "attention", "batched_matmul", "cast", "clamp", "concat",
+    "constant", "cos", "delicate", "eq", "frames", "gelu", "gelu_tanh", "given", "guard", "item_max", "last_rows",
+    "layer_norm", "linear", "local_attention", "log", "log10", "matmul", "media", "mirror", "mul", "narrow", "ones",
+    "per_item", "permute", "positions", "power", "prepend", "query_attention", "quick_gelu", "reduce", "relu",
+    "reshape", "rms_norm", "rotate", "sigmoid", "silu", "sin", "sizes", "softmax", "softplus", "spread", "sqrt",
+    "starts", "strided_conv", "take", "trim", "weight", "zeros",
 ]  # fmt: skip

@@ -56,6 +56,24 @@ def matmul(x: Tensor, matrix: Tensor) -> Tensor:
     return x @ matrix
 
 
+def _batched_matmul_fact(a: Node, b: Node) -> Fact:
+    _expect_floats(a, b)
+    expect(len(a.shape) > 2 and b.shape[:-1] == (*a.shape[:-2], a.width), "they are [..., m, k] and [..., k, n]")
+    return Fact(a.dtype, (*a.shape[:-1], b.width))
+
+
+@op(_batched_matmul_fact, cost=lambda a, b: 2 * a.width, reach=row_by_row)
+def batched_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """The product of each matrix in a with the matching one in b."""
+    return a @ b
+
+
+@op(lambda x: _norm_fact(x, 0), reach=row_by_row)
+def softmax(x: Tensor) -> Tensor:
+    """Along the last axis: the exponentials, over their sum."""
+    return x.softmax(-1)
+
+
 def _norm_fact(x: Node, eps: float, *affine: Node | None) -> Fact:
     _expect_floats(x, *affine)
     expect(all(part is None or part.shape == (x.width,) for part in affine), "weight and bias match the last axis")
