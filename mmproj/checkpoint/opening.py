@@ -14,6 +14,8 @@ def checkpoint_at(model: str | os.PathLike[str], revision: str | None = None) ->
     if ADAPTER_CONFIG not in (files := _files_of(model, revision)):
         return Checkpoint(files)
     if "model.safetensors" in files or "model.safetensors.index.json" in files:
+        if "config.json" in files and json_of(files, "config.json").get("has_lora_adapter"):  # so it is not merged
+            return Adapted(files, files)
         raise CheckpointError(
             f"{files.name} holds both a whole model and an adapter, which may or may not have been merged into it; "
             "move one of them to a folder of its own"

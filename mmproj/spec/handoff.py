@@ -49,7 +49,7 @@ class Handoff:
         """For training: the keywords that tell the LM which tokens are the assistant's. None if that is not known."""
         return {}
 
-    def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
+    def item_inputs(self, embeddings: Sequence[Embedding]) -> dict[str, Any]:
         """The keywords that describe the items of one channel."""
         return {}
 

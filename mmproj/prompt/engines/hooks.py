@@ -22,7 +22,10 @@ def take_audio_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> 
     """
     if "audio" not in (outputs := dict(named.get("mm_encoder_outputs") or {})):
         return None
-    ids, rest = named["input_ids"], {name: value for name, value in named.items() if name != "mm_encoder_outputs"}
+    # Some models refuse ids beside embeddings. Those that work out positions need both.
+    ids, replaced = named["input_ids"], {"mm_encoder_outputs", "input_features"}
+    replaced |= set() if hasattr(base, "get_rope_index") else {"input_ids"}
+    rest = {name: value for name, value in named.items() if name not in replaced}
     text, by_prompt = base.get_input_embeddings()(ids), outputs.pop("audio").pooler_output
     rest |= {"mm_encoder_outputs": outputs} if outputs else {}
     is_audio = ids.to(text.device) == base.config.audio_token_id

@@ -93,7 +93,8 @@ def media_keywords(prompts: Sequence[Placement], device: torch.device, dtype: to
     for channel in {handoff.channel(item.embedding.modality) for prompt in prompts for item in prompt.items}:
         by_prompt = [taken_by(channel, prompt) for prompt in prompts]
         embeddings = [each for own in by_prompt for each in own]
-        inputs |= {name: tensor.to(device) for name, tensor in handoff.item_inputs(embeddings).items()}
+        for name, value in handoff.item_inputs(embeddings).items():
+            inputs[name] = value.to(device) if isinstance(value, Tensor) else value
         if channel is not None:
             outputs[channel] = handoff.encoder_output(embeddings)
         else:  # the hook takes one tensor for each prompt
