@@ -24,6 +24,10 @@ def part(modality, number=0):
     return {"type": modality, modality: media[modality]()}
 
 
+def film(frames, rate):
+    return {"type": "video", "video": (numbered_frames(frames, 50, 40), rate)}
+
+
 def text(words):
     return {"type": "text", "text": words}
 
@@ -41,10 +45,12 @@ def conversations(name):
     if name.startswith(("glm4v", "glm_ocr")):  # its model takes images or video, never both
         first, second = [part("video")], [part("video", 1)]
     if name.startswith(("kimi", "minicpm")):  # its processor repeats the frames of a slower video, or fails on it
-        second[0] = {"type": "video", "video": (numbered_frames(13, 50, 40), 3.0)}
+        second[0] = film(13, 3.0)
+    if "omni" in name:  # its processor takes the rate that it was asked for to be the true one, and pads clips
+        first[1], second = film(8, 2.0), [film(12, 4.0), part("image", 1)]
     if name == "paligemma":  # it takes one question
         return [[{"role": "user", "content": [*each, text("What is the café?")]}] for each in (first + second, short)]
-    if name == "qwen3_asr":  # its processor takes one clip
+    if name in ("qwen3_asr", "glmasr", "audioflamingo3") or "granite" in name:  # its processor takes one clip, or pads
         second = []
     long = [
         {"role": "user", "content": [text("Look at these.\n"), *first, text("\nWhat is the café there?")]},
@@ -56,7 +62,7 @@ def conversations(name):
 
 def sampling_of(model_type, video_processor):
     """What a processor must be told, to sample as a model's makers do."""
-    if model_type in ("qwen2_vl", "qwen2_5_vl", "exaone4_5") and not (
+    if model_type.startswith(("qwen2", "qwen3_omni", "exaone")) and not (
         video_processor.fps or video_processor.num_frames
     ):
         return {"do_sample_frames": True, "fps": 2}
@@ -73,8 +79,9 @@ class Stock:
             return self._mistral(batch, padding_side, add_generation_prompt)
         if self.model.config.model_type == "paligemma":
             return self._prefixed(batch, padding_side)
+        chats = map(_as_strings, batch) if self.model.config.model_type == "granite_speech" else batch
         texts = [
-            self.processor.apply_chat_template(each, add_generation_prompt=add_generation_prompt) for each in batch
+            self.processor.apply_chat_template(each, add_generation_prompt=add_generation_prompt) for each in chats
         ]
         images, videos, clips = (_media(batch, kind) for kind in ("image", "video", "audio"))
         media = {}
@@ -91,6 +98,8 @@ class Stock:
             media["audio"] = [samples for row in clips for samples, _ in row]
         starts = bool(self.processor.tokenizer.bos_token) and texts[0].startswith(self.processor.tokenizer.bos_token)
         how = {"padding": True, "padding_side": padding_side, "add_special_tokens": not starts, "return_tensors": "pt"}
+        if self.model.config.model_type in ("glmasr", "audioflamingo3"):  # or clips too are padded to the longest
+            how["text_kwargs"] = {key: how.pop(key) for key in ("padding", "padding_side", "add_special_tokens")}
         inputs = self.processor(text=texts, **media, **how, **self.options)
         tensors = {key: value for key, value in inputs.items() if isinstance(value, torch.Tensor)}
         return {key: value.float() if value.dtype == torch.bfloat16 else value for key, value in tensors.items()}
@@ -128,6 +137,10 @@ class Stock:
                 return_tensors="pt",
             )
         )
+
+
+def _as_strings(messages):
+    return [{**m, "content": "".join(part.get("text", "<|audio|>") for part in m["content"])} for m in messages]
 
 
 def _media(batch, kind):

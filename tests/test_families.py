@@ -51,6 +51,8 @@ def levels(embedding):
 @every_case
 def test_float32_equals_transformers_alone_and_in_a_batch(front, reference, name, modality):
     ours, items = front(name), ITEMS[modality]
+    if name == "glmasr":  # it needs 60 ms for a token
+        items = [item if len(item[0]) > 960 else (voice(961), 16_000) for item in items]
     for item, batched in zip(items, ours.encode(modality, items), strict=True):
         alone, wanted = ours.encode(modality, item), expected(reference(name), modality, item)
         assert len(alone) == mmproj.count_tokens(ours.config, **{modality: item})
@@ -101,6 +103,13 @@ def test_float16_is_close(front, name, modality):
         ("internvl-odd", {"min_patches": 2, "max_patches": 3}),
         ("glm4v", {"size": {"shortest_edge": 30_000, "longest_edge": 50_000}}),
         ("glm5_next", {"min_image_tokens": 20, "max_image_tokens": 20}),
+        ("minicpmv4_6", {"downsample_mode": "4x"}),
+        ("minicpmv4_6", {"slice_mode": False}),
+        ("minicpmv4_6", {"max_slice_nums": 4, "scale_resolution": 100}),
+        ("cohere2_vision", {"max_patches": 3}),
+        ("llama4", {"max_patches": 6, "resize_to_max_canvas": True}),
+        ("kimi_k25", {"max_patches": 50}),
+        ("muse_glimmer", {"max_image_tokens": 7}),
         ("paddleocr_vl", {"min_pixels": 20_000, "max_pixels": 50_000}),
     ],
 )
@@ -125,6 +134,10 @@ def test_image_options_do_what_transformers_do(tiny, front, name, options):
         ("internvl-odd", "num_frames", 7),
         ("glm4v", "fps", 0.8),
         ("glm5_next", "fps", 0.8),
+        ("minicpmv4_6", "max_num_frames", 5),
+        ("kimi_k25", "fps", 0.8),
+        ("muse_glimmer", "num_frames", 6),
+        ("qwen2_5_omni", "fps", 1.0),
     ],
 )
 def test_video_options_do_what_transformers_do(tiny, front, reference, name, option, value):
@@ -143,7 +156,10 @@ def test_a_video_of_one_frame_works(front, name):
     assert (embedding.times, embedding.duration, len(embedding.pieces)) == ((0.0,), 0.04, 1)
 
 
-@pytest.mark.parametrize("name", ["llava_next-odd", "llava_onevision-odd", "lfm2_vl-odd"])
+@pytest.mark.parametrize(
+    "name",
+    ["llava_next-odd", "llava_onevision-odd", "lfm2_vl-odd", "internvl-odd", "cohere2_vision", "llama4", "minicpmv4_6"],
+)
 @pytest.mark.parametrize("size", [(1, 1), (2, 900), (900, 2), (180, 180), (179, 181), (75, 200), (411, 93)])
 def test_tiles_of_any_shape_are_joined_as_transformers_joins_them(front, reference, name, size):
     picture = Image.fromarray(photo(*size))
@@ -164,14 +180,14 @@ def test_a_still_equals_a_video_of_it(tiny):
 @pytest.mark.parametrize("samples", [1, 160])
 def test_a_tiny_clip_works_or_is_too_short(front, reference, name, samples):
     clip = voice(8000)[-samples:]
-    if name in ("gemma4", "qwen2_audio"):
+    if name in ("gemma4", "qwen2_audio", "qwen2_5_omni", "glmasr", "audioflamingo3") or "granite" in name:
         with pytest.raises(mmproj.MediaError, match="too short for this model"):
             front(name).encode_audio((clip, 16_000))
     else:
         assert error(front(name).encode_audio((clip, 16_000)).tensor, reference(name).encode("audio", clip)[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["voxtral", "qwen3_asr"])
+@pytest.mark.parametrize("name", ["voxtral", "qwen3_asr", "qwen2_5_omni", "qwen3_omni_moe"])
 def test_a_quiet_start_is_floored_by_a_loud_end(front, reference, name):
     clip = np.concatenate([voice(500_000) / 1000, voice(30_000, seed=1) * 2])
     assert error(front(name).encode_audio((clip, 16_000)).tensor, reference(name).encode("audio", clip)[0]) < 1e-4

@@ -7,12 +7,15 @@ import shutil
 import pytest
 import torch
 from num2words import num2words
+from peft import LoraConfig
 from PIL import Image
+from safetensors.torch import save_file
 
 import mmproj
 from mmproj.builders.families.idefics3 import _in_words
-from tests.samples import error, photo
-from tests.stock import WITH_LM, Stock, conversations, part, text
+from mmproj.tools.reference import Reference
+from tests.samples import error, photo, voice
+from tests.stock import WITH_LM, Stock, conversations, film, part, text
 from tests.tiny import TINY
 
 every_family = pytest.mark.parametrize("name", WITH_LM)
@@ -57,7 +60,10 @@ def test_a_batch_equals_the_stock_pipelines(front, stock, lm, name, side):
         assert answers.tolist() == [stock(name).model.generate(**each, **GREEDY)[0, -6:].tolist() for each in texts]
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_unified", "smolvlm", "qwen2_audio"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3_vl", "gemma4_unified", "smolvlm", "qwen2_audio", "glm4v", "minicpmv4_7", "qwen2_5_omni", "granite_speech"],
+)
 def test_beam_search_equals_the_stock_pipelines(front, stock, lm, name):
     messages = conversations(name)[1]
     ours = lm(name).generate(**front(name).prepare(messages).for_transformers(lm(name)), num_beams=2, **GREEDY)
@@ -137,6 +143,52 @@ def test_lighton_is_known_under_mistrals_model_type(tiny, stock, tmp_path):
     prompt = mmproj.load(folder, device="cpu").prepare(messages)
     model = type(stock("lighton_ocr").model).from_pretrained(folder)
     assert error(logits(model, prompt.for_transformers(model)), alone(stock("lighton_ocr"), messages)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_omni", "qwen3_omni_moe"])
+def test_a_video_is_woven_with_its_sound(tiny, stock, lm, name):
+    ours = mmproj.load(tiny(name), device="cpu", use_audio_in_video=True)
+    video, sound = film(20, 4.0), {"type": "audio", "audio": (voice(70_000), 16_000)}
+    prompt = ours.prepare([{"role": "user", "content": [part("image"), video, sound, text("What is said?")]}])
+    assert [len(item.runs) > 2 for item in prompt.items] == [False, True, True]
+    assert not prompt.truncated(len(prompt) - 40).items[1:]
+
+    silent = [{"role": "user", "content": [part("image"), video, text("What is said?")]}]
+    how = {"audio": [sound["audio"][0]], "load_audio_from_video": True, "audio_from_video_indices": [0]}
+    theirs = Stock(tiny(name), type(stock(name).model), **how).inputs([silent]) | {"use_audio_in_video": True}
+    assert prompt.input_ids.tolist() == theirs["input_ids"][0].tolist()
+    assert error(logits(lm(name), prompt.for_transformers(lm(name))), logits(stock(name).model, theirs)) < 1e-4
+    answer = lm(name).generate(**prompt.for_transformers(lm(name)), **GREEDY)
+    assert answer.tolist() == stock(name).model.generate(**theirs, **GREEDY).tolist()
+    beams = lm(name).generate(**prompt.for_transformers(lm(name)), num_beams=2, **GREEDY)
+    assert beams.tolist() == stock(name).model.generate(**theirs, num_beams=2, **GREEDY).tolist()
+    with pytest.raises(mmproj.PromptError, match="each video needs its sound as the very next part"):
+        ours.prepare(silent)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_omni", "qwen3_omni_moe"])
+def test_a_thinker_is_found_in_the_whole_model_as_it_is_published(tiny, stock, lm, tmp_path, name):
+    folder, messages = shutil.copytree(tiny(name), tmp_path / "model"), conversations(name)[0]
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps({"model_type": name, "thinker_config": config}))
+    held = {key.removeprefix("model.").replace("language_", ""): x for key, x in stock(name).model.state_dict().items()}
+    save_file({f"thinker.{key}": tensor for key, tensor in held.items()}, folder / "model.safetensors")
+    prompt = mmproj.load(folder, device="cpu").prepare(messages)
+    assert error(logits(lm(name), prompt.for_transformers(lm(name))), alone(stock(name), messages)) < 1e-4
+    assert error(prompt.items[0].embedding.tensor, Reference(folder).encode("image", part("image")["image"])[0]) < 1e-4
+
+
+def test_an_adapter_for_speech_is_published_beside_its_model_and_stays_on(tiny, stock, tmp_path):
+    folder, kind = shutil.copytree(tiny("granite_speech"), tmp_path / "model"), type(stock("granite_speech").model)
+    model = kind.from_pretrained(folder)
+    model.add_adapter(LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=64, init_lora_weights=False))
+    model.save_pretrained(str(folder))
+    theirs, messages = Stock(folder, kind), conversations("granite_speech")[0]
+    prompt, inputs = mmproj.load(folder, device="cpu").prepare(messages), theirs.inputs([messages])
+    wanted = theirs.model.generate(**inputs, **GREEDY).tolist()
+    assert wanted != stock("granite_speech").model.generate(**inputs, **GREEDY).tolist()
+    lm = mmproj.drop_tower(theirs.model)
+    assert lm.generate(**prompt.for_transformers(lm), **GREEDY).tolist() == wanted
 
 
 def test_pan_and_scan(tiny, lm):

@@ -73,7 +73,7 @@ def test_a_quantised_lm_does_not_matter(edited, front):
         ("idefics3", "processor_config.json", "image_processor.do_resize", False),
         ("llava-odd", "config.json", "vision_feature_layer", [-1, -9]),
         ("llava-odd", "config.json", "vision_feature_select_strategy", "full"),
-        ("llava-odd", "config.json", "vision_config.model_type", "pixtral"),
+        ("llava-odd", "config.json", "vision_config.model_type", "dinov2"),
         ("llava-odd", "processor_config.json", "image_processor.do_pad", True),
         ("gemma4", "config.json", "audio_config.attention_context_right", 2),
         ("gemma4", "config.json", "vision_config.num_key_value_heads", 1),
@@ -81,6 +81,19 @@ def test_a_quantised_lm_does_not_matter(edited, front):
         ("qwen2_vl", "config.json", "vision_config.rope_parameters.rope_type", "yarn"),
         ("qwen3_vl", "processor_config.json", "video_processor.cap_pixels_per_frame", True),
         ("whisper", "preprocessor_config.json", "dither", 1.0),
+        ("llava-pixtral", "config.json", "vision_feature_select_strategy", "default"),
+        ("mistral3", "processor_config.json", "spatial_merge_size", 1),
+        ("internvl", "config.json", "vision_config.use_mean_pooling", False),
+        ("internvl", "config.json", "vision_config.image_size", [112, 224]),
+        ("glm5_next", "processor_config.json", "image_processor.patch_expand_factor", 2),
+        ("exaone4_5", "config.json", "vision_config.num_key_value_heads", 4),
+        ("minicpmv4_6", "config.json", "merger_times", 2),
+        ("minicpmv4_6", "processor_config.json", "video_processor.stack_frames", 3),
+        ("kimi_k25", "config.json", "vision_config.merge_kernel_size", [2, 1]),
+        ("muse_glimmer", "config.json", "vision_config.pos_emb_width", 8),
+        ("granite_speech", "config.json", "downsample_rate", 4),
+        ("granite_speech", "processor_config.json", "audio_processor.melspec_kwargs.n_fft", 1024),
+        ("glmasr", "config.json", "audio_config.rope_parameters.partial_rotary_factor", 1.0),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_refused_by_name(edited, name, file, path, value):
@@ -89,7 +102,7 @@ def test_a_setting_that_is_not_implemented_is_refused_by_name(edited, name, file
 
 
 def test_an_unknown_model_type_lists_the_known_ones(edited):
-    with pytest.raises(ConfigError, match=r"model_type 'bert' is not supported; choose from gemma3, .*whisper"):
+    with pytest.raises(ConfigError, match=r"model_type 'bert' is not supported; choose from .*gemma3, .*whisper"):
         mmproj.load(edited("whisper", settings={"model_type": "bert"}))
 
 

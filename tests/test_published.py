@@ -44,7 +44,8 @@ def test_omitted_keys_take_the_familys_own_defaults(tmp_path, model_type):
 
 
 def test_every_family_is_tested_against_transformers():
-    assert {getattr(transformers, tiny.model).config_class.model_type for tiny in TINY.values()} == set(MODEL_TYPES)
+    tested = {getattr(transformers, tiny.model).config_class.model_type for tiny in TINY.values()}
+    assert tested | {each.removesuffix("_thinker") for each in tested} == set(MODEL_TYPES)
 
 
 def published(name, folder, **options):

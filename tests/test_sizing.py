@@ -37,15 +37,16 @@ def geometries(folder, modality):
     return encoder_for(config, modality).geometry(config), getattr(transformers, kind).from_pretrained(folder)
 
 
-@pytest.mark.parametrize("name", ["glm4v", "glm4v_moe", "glm_ocr", "glm5_next"])
+@pytest.mark.parametrize("name", ["glm4v", "glm4v_moe", "glm_ocr", "glm5_next", "minicpmv4_6", "muse_glimmer"])
 @given(st.integers(1, 40) | st.integers(1, 9000), st.sampled_from([0.5, 1, 2.5, 24, 25, 30_000 / 1001, 30, 60]))
 def test_the_frames_of_any_video(tiny, name, frames, rate):
     ours, theirs = geometries(tiny(name), "video")
-    wanted = theirs.sample_frames(VideoMetadata(frames, rate, duration=frames / rate)).tolist()
+    how = {"temporal_patch_size": 2} if name == "muse_glimmer" else {}
+    wanted = list(map(int, theirs.sample_frames(VideoMetadata(frames, rate, duration=frames / rate), **how)))
     assert list(ours.pick(frames, frames / rate)) == (sorted(set(wanted)) or [0])
 
 
-@pytest.mark.parametrize("name", ["glm4v", "glm5_next", "paddleocr_vl"])
+@pytest.mark.parametrize("name", ["glm4v", "glm5_next", "paddleocr_vl", "kimi_k25", "muse_glimmer"])
 @given(*[st.integers(4, 60) | st.integers(4, 700)] * 2)
 def test_the_size_of_any_picture(tiny, name, height, width):
     ours, theirs = geometries(tiny(name), "image")

@@ -83,6 +83,22 @@ def for_processor(name):
         tokens = {"image": "<|patch|>", "video": "<|video|>", "boi": "<|image_start|>", "eoi": "<|image_end|>"}
         more = [f"<|vid_{mark}|>" for mark in ("start", "frame_separator", "end")]
         return _tokenizer(tokens, more=more), _template(image="<|patch|>", video="<|video|>")
+    if "Omni" in name:
+        tokens = QWEN | {"audio": "<|AUDIO|>", "boa": "<|audio_bos|>", "eoa": "<|audio_eos|>"}
+        named = {"vision_bos": "boi", "vision_eos": "eoi", "audio_bos": "boa", "audio_eos": "eoa"}
+        marks = {kind: QWEN["boi"] + QWEN[kind] + QWEN["eoi"] for kind in ("image", "video")}
+        marks["audio"] = "<|audio_bos|><|AUDIO|><|audio_eos|>"
+        return _tokenizer(tokens, named | {kind: kind for kind in marks}), _template(**marks)
+    if name.startswith("GlmAsr"):
+        tokens = {"audio": "<|pad|>", "boa": "<|begin_of_audio|>", "eoa": "<|end_of_audio|>"}
+        return _tokenizer(tokens), _template(audio="<|begin_of_audio|><|pad|><|end_of_audio|>")
+    if name.startswith("GraniteSpeech"):  # its template takes no parts
+        template = "{% for m in messages %}<turn>{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
+        return _tokenizer(
+            {"audio": "<|audio|>"}
+        ), template + "{% if add_generation_prompt %}<turn>assistant: {% endif %}"
+    if name.startswith("AudioFlamingo"):
+        return _tokenizer({"audio": "<sound>"}), _template(audio="<sound>")
     if name.startswith("Pixtral"):
         tokens = {"image": "[IMG]", "boi": "[IMG_BREAK]", "eoi": "[IMG_END]"}
         return _tokenizer(tokens, adds_bos=True), _template("{{ bos_token }}", image="[IMG]")

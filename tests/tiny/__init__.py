@@ -12,12 +12,14 @@ from tests.tiny.recipes import (
     gemma3,
     gemma4,
     glm,
+    granite_speech,
     idefics,
     internvl,
     lfm2,
     listener,
     llava,
     minicpm,
+    omni,
     pixtral,
     qwen,
     seeing,
@@ -234,6 +236,41 @@ TINY = {
         extractor="Qwen3ASR",
         audio_token_id=IDS["audio"],
     ),
+    "glmasr": listener("GlmAsr", VIT | {"intermediate_size": 128}, "llama", audio_token_id=IDS["audio"]),
+    "audioflamingo3": listener("AudioFlamingo3", VIT, "qwen2", audio_token_id=IDS["audio"]),
+    "granite_speech": granite_speech({}, {"cross_attention_frequency": 1}),
+    "granite_speech-odd": granite_speech(
+        {"context_size": 9, "max_pos_emb": 9, "conv_kernel_size": 6, "dim_head": 10, "num_layers": 3},
+        {"hidden_size": 24, "layer_norm_eps": 0.1, "hidden_act": "silu"},
+        group=12,
+        rate=3,
+    ),
+    "qwen2_5_omni": omni("Qwen2_5Omni", QWEN2_5 | {"depth": 2}, {}, {}, {}),
+    "qwen3_omni_moe": omni(
+        "Qwen3OmniMoe",
+        DEEPSTACK | {"depth": 2},
+        EXPERTS | {"head_dim": 24},
+        {"downsample_hidden_size": 6},
+        HALF | {"patch_size": 16},
+        position_id_per_seconds=13,
+    ),
 }
 
 CASES = [(name, modality) for name, tiny in TINY.items() for modality in tiny.modalities]
+
+# Tests that do not compare with transformers take one of the shorter lists below, to keep the suite quick.
+
+_ALIKE = ["gemma4-large", "qwen3_vl_moe", "qwen3_5_moe", "qwen4", "qwen4_moe", "glm4v_moe"]
+FAMILIES = [name for name in TINY if f"{name}-odd" not in TINY and name not in _ALIKE]
+"""One checkpoint for each family's code. Of two variants it is the odd one, which is the smaller."""
+
+_BORROWED = {(name, "image") for name in ("smolvlm", "qwen3_5", "qwen4_exp", "lighton_ocr", "llava-pixtral", "glm_ocr")}
+_BORROWED |= {("minicpmv4_7", "image"), ("qwen3_omni_moe", "image"), ("audioflamingo3", "audio")}
+TOWERS = [
+    (name, modality)
+    for name, modality in CASES
+    if name in FAMILIES
+    and (name, modality) not in _BORROWED
+    and (modality != "video" or name in ("qwen2_vl", "kimi_k25"))
+]
+"""One case for each kind of graph. Most graphs for video are those for pictures."""

@@ -137,6 +137,18 @@ def listener(kind, audio, text_type, processor=True, extractor="Whisper", **conf
     return Tiny(f"{kind}ForConditionalGeneration", config, f"{kind}Processor" if processor else None, parts)
 
 
+def granite_speech(encoder, projector, group=15, rate=5):
+    config = {
+        "text_config": LM | {"model_type": "granite", "embedding_multiplier": 3.0},
+        "encoder_config": {"hidden_dim": 32, "num_layers": 2, "num_heads": 2} | encoder,
+        "projector_config": VIT | {"encoder_hidden_size": 32} | projector,
+    }
+    config |= {"audio_token_index": IDS["audio"], "window_size": group, "downsample_rate": rate}
+    sizes = {"projector_window_size": group, "projector_downsample_rate": rate}
+    parts = {"audio_processor": ("GraniteSpeechFeatureExtractor", sizes)}
+    return Tiny("GraniteSpeechForConditionalGeneration", config, "GraniteSpeechProcessor", parts)
+
+
 def seeing(kind, text, vision, processor, parts, extras=None, **config):
     """`parts` has the class and the settings of the image processor, and then of any for video."""
     config = {"text_config": LM | text, "vision_config": vision, "image_token_id": IDS["image"]} | config
@@ -181,3 +193,12 @@ def minicpm(kind, text, **config):
     ]
     config |= {"video_token_id": IDS["video"], "insert_layer_id": 1}
     return seeing(kind, text | {"model_type": "qwen3_5_text"}, vision, kind, parts, **config)
+
+
+def omni(kind, vision, text, audio, grid, **config):
+    """The thinker alone."""
+    seer = qwen(kind, vision, text, **grid)
+    ids = {"audio_token_id": IDS["audio"], "audio_start_token_id": IDS["boa"], "audio_end_token_id": IDS["eoa"]}
+    config |= seer.config | ids | {"audio_config": SPEECH | {"output_dim": 48} | audio}
+    parts = seer.parts | {"feature_extractor": ("WhisperFeatureExtractor", {"feature_size": 128, "chunk_length": 10})}
+    return Tiny(f"{kind}ThinkerForConditionalGeneration", config, f"{kind}Processor", parts)

@@ -20,6 +20,7 @@ class Tiny:
     @property
     def modalities(self):
         names = {"image_processor": "image", "video_processor": "video", "feature_extractor": "audio"}
+        names["audio_processor"] = "audio"
         return [
             names[part]
             for part in self.parts
