@@ -38,11 +38,43 @@ _PROCESSORS = {
     "glm_ocr": ("Glm46VImageProcessor", "Glm46VVideoProcessor", None),
     "glm5_next": ("Glm5NextImageProcessor", "Glm5NextVideoProcessor", None),
     "paddleocr_vl": ("PaddleOCRVLImageProcessor", None, None),
+    "minicpmv4_6": ("MiniCPMV4_6ImageProcessor", "MiniCPMV4_6VideoProcessor", None),
+    "cohere2_vision": ("Cohere2VisionImageProcessor", None, None),
+    "llama4": ("Llama4ImageProcessor", None, None),
+    "kimi_k25": ("Kimi_K25ImageProcessor", "Kimi_K25VideoProcessor", None),
+    "muse_glimmer": ("MuseGlimmerImageProcessor", "MuseGlimmerVideoProcessor", None),
+    **dict.fromkeys(["qwen2_5_omni", "qwen3_omni_moe"], (*_QWEN2[:2], "WhisperFeatureExtractor")),
+    "granite_speech": (None, None, "GraniteSpeechFeatureExtractor"),
     "qwen3_asr": (None, None, "Qwen3ASRFeatureExtractor"),
     **dict.fromkeys(["qwen2_vl", "qwen2_5_vl", "exaone4_5"], _QWEN2),
     **dict.fromkeys(["qwen3_vl", "qwen3_5", "qwen4_exp"], _QWEN3),
-    **dict.fromkeys(["whisper", "qwen2_audio", "voxtral"], _WHISPER),
+    **dict.fromkeys(["whisper", "qwen2_audio", "voxtral", "glmasr", "audioflamingo3"], _WHISPER),
 }
+
+# Rows for `encoding.CPU_CASES`: a model, an input, and options.
+MORE_CASES = [
+    ("Devstral-Small-2-24B-Instruct-2512", "web photo", {}),
+    ("pixtral-12b", "web photo", {}),
+    ("LightOnOCR-0.9B-16k-1025", "web photo", {}),
+    ("Qwen3.8-Flash-Next", "web photo", {}),
+    ("InternVL3-2B-hf", "web photo", {"max_patches": 2}),
+    ("paligemma2-3b-mix-224", "web photo", {}),
+    ("GLM-4.1V-9B-Thinking", "web photo", {}),
+    ("GLM-OCR", "web photo", {}),
+    ("GLM-5.3-Flash", "web photo", {}),
+    ("PaddleOCR-VL", "web photo", {}),
+    ("Qwen2.5-Omni-7B", "5 s clip", {}),
+    ("Qwen3-Omni-30B-A3B-Instruct", "28 s clip", {}),
+    ("EXAONE-4.5-33B", "web photo", {}),
+    ("MiniCPM-V-4.6", "web photo", {}),
+    ("command-a-vision-07-2025", "web photo", {"crop_to_patches": False}),
+    ("Llama-4-Scout-17B-16E-Instruct", "web photo", {"max_patches": 2}),
+    ("Kimi-K2.5", "web photo", {}),
+    ("Muse-Glimmer-30B", "web photo", {"max_image_tokens": 128}),
+    ("GLM-ASR-Nano-2512", "28 s clip", {}),
+    ("audio-flamingo-3-hf", "5 s clip", {}),
+    ("granite-4.0-1b-speech", "28 s clip", {}),
+]
 
 
 def checkpoints(names, scratch: Path, offline=False):
