@@ -11,8 +11,10 @@ from transformers.video_utils import load_video
 
 import mmproj
 from mmproj.media.image import resize
+from mmproj.spec.stock import joined
 from mmproj.tools.reference import Reference
 from tests.samples import encoded_video, error, photo, voice
+from tests.stock import Stock, text
 
 pytestmark = pytest.mark.hub
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -103,3 +105,23 @@ def test_whispers_decoder_gives_the_stock_transcript_from_our_rows():
     rows = torch.stack([each.tensor for each in front.encode_audio([(clip, 16_000) for clip in clips])])
     ours = stock.generate(encoder_outputs=BaseModelOutput(rows), language="en", max_new_tokens=12)
     assert ours.tolist() == stock.generate(mels.input_features, language="en", max_new_tokens=12).tolist()
+
+
+def test_granite_docling_converts_a_page_as_the_stock_pipeline_does(tmp_path):
+    model, size, page = "ibm-granite/granite-docling-258M", {"longest_edge": 512}, tmp_path / "page.png"
+    Image.fromarray(photo(191, 384, "page")).save(page)
+    messages = [
+        {"role": "user", "content": [{"type": "image", "image": str(page)}, text("Convert this page to docling.")]}
+    ]
+    theirs = Stock(model, size=size)
+    prompt = mmproj.load(model, device="cpu", dtype="float32", size=size).prepare(messages, files=tmp_path)
+    inputs, how = theirs.inputs([messages]), {"max_new_tokens": 32, "do_sample": False}
+    assert prompt.input_ids.tolist() == inputs["input_ids"][0].tolist()
+    with torch.no_grad():
+        wanted = theirs.model.get_image_features(inputs["pixel_values"], return_dict=True).pooler_output
+    assert error(prompt.items[0].embedding.tensor, joined(wanted)) < 1e-4
+
+    converted = theirs.model.generate(**inputs, **how)
+    lm = mmproj.drop_tower(theirs.model)
+    assert lm.generate(**prompt.for_transformers(lm), **how).tolist() == converted.tolist()
+    assert "Region-based segmentation" in theirs.processor.decode(converted[0, len(prompt) :])
