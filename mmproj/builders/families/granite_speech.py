@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmproj.builders.builder import Builder, Weights
+from mmproj.builders.builder import Builder, Excerpts, Weights
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
 from mmproj.builders.layers import (
     activation,
@@ -57,24 +57,26 @@ def windows(config: Config) -> Windows:
     return Windows(RATE, 4 * context, context, context)
 
 
-def audio(config: Config, g: Builder) -> Node:
-    for extractor in (config.audio, config.audio.section("melspec_kwargs")):
-        extractor.require(sampling_rate=RATE, n_fft=_FFT, win_length=POINTS, hop_length=HOP, n_mels=_BANDS)
-    clips = g.excerpts(step=_step(config))
-    samples = clips.samples
+def _log_mel(config: Config, g: Builder, clips: Excerpts) -> Node:
+    """Of whole excerpts. The peak leaves their context out, since its outermost frames are reflections."""
+    sizes = {"n_fft": _FFT, "win_length": POINTS, "hop_length": HOP, "n_mels": _BANDS}
+    config.audio.require(sampling_rate=RATE, **sizes)
+    config.audio.section("melspec_kwargs").require(sample_rate=RATE, **sizes)
     filters = g.constant("mel_filters", triangles(htk_edges(_BANDS, 0, RATE / 2), _FFT, RATE))
-    power = centred_power(g, samples, samples.lengths, samples.lengths // HOP + 1, _FFT)
+    lengths, own = clips.samples.lengths, clips.body // HOP + 1
+    power = centred_power(g, clips.samples, lengths, lengths // HOP + 1, _FFT)
     level = ops.log10(ops.clamp(ops.matmul(power, filters), low=1e-10))
-    own = clips.body // HOP + 1
-    peak = g.output("peak", ops.item_max(rows_of(level, own, clips.lead // HOP), own), Role.PEAK)
+    return near_peak(level, g.output("peak", ops.item_max(rows_of(level, own, clips.lead // HOP), own), Role.PEAK))
 
-    pairs = rows_of(near_peak(level, peak), level.lengths // 2 * 2).reshape(-1, 2 * _BANDS)
+
+def audio(config: Config, g: Builder) -> Node:
+    clips, w = g.excerpts(step=_step(config)), g.weights("projector")
+    mel = _log_mel(config, g, clips)
+    pairs = rows_of(mel, mel.lengths // 2 * 2).reshape(-1, 2 * _BANDS)
     x = _tower(config).encode(g, pairs, g.weights("encoder"))
-    can_be_reflected = ops.clamp(samples.lengths - _FFT // 2, 0, 1)
-    x = g.features(rows_of(x, own // 2 * can_be_reflected, clips.lead // _ROW))
-    return linear(
-        _summed_up(config, g, x, g.weights("projector")), g.weights("projector.linear"), lm_width(config, 4096)
-    )
+    can_be_reflected = ops.clamp(clips.samples.lengths - _FFT // 2, 0, 1)
+    x = g.features(rows_of(x, (clips.body + HOP) // _ROW * can_be_reflected, clips.lead // _ROW))
+    return linear(_summed_up(config, g, x, w), w["linear"], lm_width(config, 4096))
 
 
 def _summed_up(config: Config, g: Builder, heard: Node, w: Weights) -> Node:

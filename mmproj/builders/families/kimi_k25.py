@@ -169,14 +169,12 @@ def dialect(config: Config, spell: Speller) -> Dialect:
 # transformers' names. It also splits wqkv and reorders its rows, so those tensors have no other name.
 _IN_MEMORY = {"norm1": "norm2", "norm0": "norm1", "fc1": "fc2", "fc0": "fc1", ".wo.": ".attn.proj.", ".encoder": ""}
 _IN_MEMORY |= {"blocks": "layers", "proj.0": "in_proj", "proj.2": "out_proj", "emb.weight": "emb.position_embeddings"}
+_SAVED_AGAIN = {".patch_embed.": ".encoder.patch_embed."}
 
 FAMILY = Family(
     ("kimi_k25",),
     image=Encoder(vision, cutter, "vision_config", ("max_patches",)),
     video=Encoder(partial(vision, video=True), sampler, "vision_config", ("max_patches", "fps")),
     dialect=dialect,
-    spellings=(
-        _IN_MEMORY | {"^": "model."},
-        {".patch_embed.": ".encoder.patch_embed."},
-    ),  # the second, as it saves them
+    spellings=(_IN_MEMORY | {"^": "model."}, _SAVED_AGAIN),
 )

@@ -1,5 +1,7 @@
 """Granite's audio tower: conformer blocks that attend within a few seconds, and guess the letters halfway."""
 
+import math
+
 import torch
 
 from mmproj.builders.builder import Builder, Weights
@@ -20,7 +22,7 @@ class BlockConformer:
     @property
     def reach(self) -> int:
         """How many rows away a change can be felt: each convolution carries it into further blocks."""
-        return self.depth * self.block * -(-(self.kernel // 2) // self.block) + self.block
+        return self.depth * self.block * math.ceil(self.kernel // 2 / self.block) + self.block
 
     def encode(self, g: Builder, x: Node, w: Weights) -> Node:
         g.depends_on(heads=self.heads, block=self.block)
@@ -44,15 +46,10 @@ class BlockConformer:
         return mlp(layer_norm(x, w["pre_norm"]), w["up_proj"], w["down_proj"], hidden, self.width, ops.silu) * 0.5
 
     def _attend(self, x: Node, w: Weights, mask: Node) -> Node:
-        inner = self.heads * self.head
-        both = linear(x, w["to_kv"], 2 * inner, bias=False)
-        q, k, v = (
-            zero_padded(each, ceil_div(x.lengths, self.block) * self.block)
-            for each in (
-                linear(x, w["to_q"], inner, bias=False),
-                *(ops.narrow(both, 1, at, inner) for at in (0, inner)),
-            )
-        )
+        inner, filled = self.heads * self.head, ceil_div(x.lengths, self.block) * self.block
+        both = w["to_kv.weight"](2 * inner, x.width)
+        kernels = w["to_q.weight"](inner, x.width), ops.narrow(both, 0, 0, inner), ops.narrow(both, 0, inner, inner)
+        q, k, v = (zero_padded(ops.linear(x, kernel, None), filled) for kernel in kernels)
         q, k, v = (each.reshape(-1, self.block, self.heads, self.head) for each in (q, k, v))
         y = attend_in_groups(q, k, v, self._by_distance(q, w["rel_pos_emb.weight"]).to(torch.float32) + mask)
         return linear(rows_of(y, x.lengths), w["to_out"], self.width)
