@@ -10,9 +10,10 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from tests.samples import numbered_frames, photo, voice
-from tests.tiny import TINY
+from tests.tiny import FAMILIES, TINY
 
 WITH_LM = [name for name in TINY if name != "whisper" and name != "gemma3"]  # gemma3-odd is the same, and smaller
+DIALECTS = [name for name in WITH_LM if name in FAMILIES]
 
 
 def part(modality, number=0):

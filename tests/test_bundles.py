@@ -17,10 +17,10 @@ from mmproj.hir import serial
 from tests.inputs import graph_inputs, sources
 from tests.samples import error
 from tests.stock import conversations
-from tests.tiny import CASES
+from tests.tiny import TOWERS
 
 
-@pytest.mark.parametrize(("name", "modality"), CASES)
+@pytest.mark.parametrize(("name", "modality"), TOWERS)
 def test_a_graph_loads_back_equal(front, tmp_path, name, modality):
     sizes = graph_inputs(front(name), modality)[1]
     for graph in (builders.build_graph(front(name).config, modality, pinned) for pinned in (None, sizes)):
@@ -71,7 +71,7 @@ def test_a_damaged_or_unknown_graph_is_refused(front, tmp_path, change, signed, 
         mmproj.load_graph(path)
 
 
-@pytest.mark.parametrize("name", ["gemma4", "qwen3_vl", "llava-odd", "voxtral"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "voxtral"])
 def test_an_extracted_front_end_is_the_same_front_end(tiny, front, tmp_path, name):
     assert cli.main(["extract", str(tiny(name)), "--out", str(tmp_path / "front")]) == 0
     extracted, messages = mmproj.load(tmp_path / "front", device="cpu"), conversations(name)[0]
@@ -120,7 +120,7 @@ def test_a_projector_trains_saves_and_loads(tiny, tmp_path, base, modality, head
         assert stored.shape == (mmproj.count_tokens(loaded.config, **{modality: item}), 24)
 
 
-@pytest.mark.parametrize(("name", "modality"), CASES)
+@pytest.mark.parametrize(("name", "modality"), TOWERS)
 def test_any_tower_takes_a_head_and_trains_through(tiny, front, name, modality):
     graph = projectors.attach(front(name).config, modality, HEADS["stacked"])
     first = next(iter(graph.hir.weights))

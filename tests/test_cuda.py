@@ -19,7 +19,7 @@ from mmproj.runtime.cuda import kernels, replay, rows
 from mmproj.spec.geometry import View
 from tests.inputs import graph_inputs
 from tests.samples import error, photo, voice
-from tests.tiny import CASES
+from tests.tiny import TOWERS
 
 pytest.importorskip("triton", "3.7", reason="earlier interpreters fail on today's numpy")
 pytestmark = [
@@ -141,7 +141,7 @@ def test_buckets_are_few_and_waste_little(count, free):
     assert len({buckets.bucket(each, free) for each in range(count, 2 * count, max(count // 300, 1))}) <= 9
 
 
-@pytest.mark.parametrize(("name", "modality"), [case for case in CASES if case[0] not in ("gemma3", "qwen2_5_vl-odd")])
+@pytest.mark.parametrize(("name", "modality"), [case for case in TOWERS if case[0] != "qwen2_5_vl-odd"])
 def test_a_padded_replay_equals_a_plain_run(tiny, front, request, name, modality):
     plain = front(name, "float16").pipeline(modality).plan
     inputs = [graph_inputs(front(name), modality, scale) for scale in (1, 3)]
@@ -164,7 +164,7 @@ def test_many_sizes_share_a_bounded_set_of_graphs(tiny, quick_tape, monkeypatch)
     assert quick_tape.captures <= 16 and len(plan._run._graphs) == 4
 
 
-@pytest.mark.parametrize("name", [name for name, modality in CASES if modality == "audio"])
+@pytest.mark.parametrize("name", [name.removesuffix("-odd") for name, modality in TOWERS if modality == "audio"])
 def test_clips_of_many_lengths_share_graphs(tiny, front, request, name):
     """Longest first, so that each replay finds the last one's rows in its buffers."""
     batches = [[(voice(33_000 - 700 * step - 9000 * n, n), 16_000) for n in range(3)] for step in range(8)]

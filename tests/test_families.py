@@ -9,12 +9,13 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 import mmproj
+from mmproj import builders
 from mmproj.tools.reference import Reference
 from tests.samples import error, numbered_frames, photo, voice
 from tests.stock import sampling_of
-from tests.tiny import CASES, TINY
+from tests.tiny import CASES, FAMILIES, FEW, TINY, TOWERS
 
-every_case = pytest.mark.parametrize(("name", "modality"), CASES)
+every_tower = pytest.mark.parametrize(("name", "modality"), TOWERS)
 
 
 def moving(count, height, width):
@@ -48,7 +49,7 @@ def levels(embedding):
     return [embedding.tensor, *embedding.deepstack]
 
 
-@every_case
+@pytest.mark.parametrize(("name", "modality"), CASES)
 def test_float32_equals_transformers_alone_and_in_a_batch(front, reference, name, modality):
     ours, items = front(name), ITEMS[modality]
     if name == "glmasr":  # it needs 60 ms for a token
@@ -61,7 +62,7 @@ def test_float32_equals_transformers_alone_and_in_a_batch(front, reference, name
             assert error(packed, single) < 1e-4
 
 
-@every_case
+@every_tower
 def test_bfloat16_is_as_close_as_transformers_own(front, reference, name, modality):
     item = ITEMS[modality][0]
     exact, theirs = (expected(reference(name, dtype), modality, item) for dtype in (torch.float32, torch.bfloat16))
@@ -70,7 +71,7 @@ def test_bfloat16_is_as_close_as_transformers_own(front, reference, name, modali
         assert error(ours, level) <= 1.25 * error(their, level)
 
 
-@every_case
+@every_tower
 def test_float16_is_close(front, name, modality):
     item = ITEMS[modality][0]
     half = front(name, "float16").encode(modality, item).tensor
@@ -187,10 +188,17 @@ def test_a_tiny_clip_works_or_is_too_short(front, reference, name, samples):
         assert error(front(name).encode_audio((clip, 16_000)).tensor, reference(name).encode("audio", clip)[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["voxtral", "qwen3_asr", "qwen2_5_omni", "qwen3_omni_moe"])
+@pytest.mark.parametrize("name", ["voxtral", "qwen3_asr", "qwen2_5_omni", "qwen3_omni_moe", "granite_speech-odd"])
 def test_a_quiet_start_is_floored_by_a_loud_end(front, reference, name):
     clip = np.concatenate([voice(500_000) / 1000, voice(30_000, seed=1) * 2])
     assert error(front(name).encode_audio((clip, 16_000)).tensor, reference(name).encode("audio", clip)[0]) < 1e-4
+
+
+def test_the_few_cases_hold_every_op(front):
+    def ops_of(cases):
+        return {node.op.name for name, kind in cases for node in builders.build(front(name).config, kind).hir.nodes}
+
+    assert ops_of(FEW) == ops_of(CASES)
 
 
 def test_an_embedding_carries_its_layout(front):
@@ -235,7 +243,7 @@ def test_features_of_a_windowed_tower_are_in_picture_order(tiny, reference):
     assert error(tower.merger(by_block).detach(), reference("qwen2_5_vl").encode("image", picture)[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if "-" not in name and name != "kimi_k25"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "kimi_k25"])
 def test_names_as_transformers_holds_them_in_memory_load_too(tmp_path, front, name):
     ours = mmproj.load(TINY[name].write(tmp_path, save_original_format=False), device="cpu")
     for modality in ours.modalities:

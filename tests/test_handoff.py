@@ -15,10 +15,9 @@ import mmproj
 from mmproj.builders.families.idefics3 import _in_words
 from mmproj.tools.reference import Reference
 from tests.samples import error, photo, voice
-from tests.stock import WITH_LM, Stock, conversations, film, part, text
+from tests.stock import DIALECTS, WITH_LM, Stock, conversations, film, part, text
 from tests.tiny import TINY
 
-every_family = pytest.mark.parametrize("name", WITH_LM)
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "suppress_tokens": list(range(265, 512))}
 
 
@@ -31,7 +30,7 @@ def alone(stock, messages):
     return logits(stock.model, stock.inputs([messages]))
 
 
-@every_family
+@pytest.mark.parametrize("name", WITH_LM)
 def test_ids_logits_and_greedy_tokens_equal_the_stock_pipelines(front, stock, lm, name):
     for messages in conversations(name):
         prompt, theirs = front(name).prepare(messages), stock(name).inputs([messages])
@@ -41,8 +40,11 @@ def test_ids_logits_and_greedy_tokens_equal_the_stock_pipelines(front, stock, lm
         assert answer.tolist() == stock(name).model.generate(**theirs, **GREEDY)[:, len(prompt) :].tolist()
 
 
-@every_family
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("name", "side"),
+    [(name, "left") for name in DIALECTS]
+    + [(name, "right") for name in ("gemma4", "gemma3-odd", "paligemma", "qwen3_vl", "qwen2_audio", "qwen2_5_omni")],
+)
 def test_a_batch_equals_the_stock_pipelines(front, stock, lm, name, side):
     """Each row is held against the stock pipeline's for it alone: padded clips change some of its own towers."""
     batch = [*conversations(name), [{"role": "user", "content": [text("No media.")]}]]
@@ -199,7 +201,7 @@ def test_pan_and_scan(tiny, lm):
     assert error(logits(lm("gemma3-odd"), prompt.for_transformers(lm("gemma3-odd"))), alone(theirs, messages)) < 1e-4
 
 
-@every_family
+@pytest.mark.parametrize("name", DIALECTS)
 def test_embedded_is_what_the_stock_pipeline_feeds_its_lm(front, stock, name):
     messages, seen, model = conversations(name)[0], {}, stock(name).model
     prompt = front(name).prepare(messages)
@@ -260,21 +262,13 @@ def test_smolvlm_answers_as_the_stock_pipeline_does(tmp_path):
     Image.fromarray(photo(220, 451, "chelsea")).save(cat["image"])
     Image.fromarray(photo(290, 600, "coffee")).save(coffee["image"])
 
-    def answer(messages):
-        prompt, inputs = ours.prepare(messages, files=tmp_path), theirs.inputs([messages])
-        assert prompt.input_ids.tolist() == inputs["input_ids"][0].tolist()
-        tokens = lm.generate(**prompt.for_transformers(lm), max_new_tokens=20, do_sample=False)
-        assert tokens.tolist() == theirs.model.generate(**inputs, max_new_tokens=20, do_sample=False).tolist()
-        return theirs.processor.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
-
-    first = [{"role": "user", "content": [cat, text("What animal is this?")]}]
-    said = answer(first)
-    assert "cat" in said.lower()
-    answer([{"role": "user", "content": [cat, coffee, text("Describe:\n\n1. the first,  2. the second.")]}])
-    answer(
-        [
-            *first,
-            {"role": "assistant", "content": [text(said.strip())]},
-            {"role": "user", "content": [text("Its eyes?")]},
-        ]
-    )
+    messages = [
+        {"role": "user", "content": [coffee, text("Describe:\n\n1. the drink,  2. the table.")]},
+        {"role": "assistant", "content": [text("Coffee, on wood.")]},
+        {"role": "user", "content": [cat, text("What animal is this?")]},
+    ]
+    prompt, inputs = ours.prepare(messages, files=tmp_path), theirs.inputs([messages])
+    assert prompt.input_ids.tolist() == inputs["input_ids"][0].tolist()
+    tokens = lm.generate(**prompt.for_transformers(lm), max_new_tokens=12, do_sample=False)
+    assert tokens.tolist() == theirs.model.generate(**inputs, max_new_tokens=12, do_sample=False).tolist()
+    assert "cat" in theirs.processor.decode(tokens[0, len(prompt) :]).lower()

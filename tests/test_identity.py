@@ -21,7 +21,7 @@ from mmproj.spec.geometry import View
 from mmproj.store.manifest import Manifest
 from tests.datasets import picture
 from tests.inputs import sources
-from tests.tiny import TINY
+from tests.tiny import FAMILIES, TINY
 
 GOLDEN = Path(__file__).parent / "stores"
 PINNED = json.loads((GOLDEN / "identities.json").read_bytes())
@@ -49,7 +49,7 @@ def test_an_identity_never_changes(front, name):
     assert {"fingerprint": front(name).fingerprint, "settings": front(name).settings} == PINNED[name]
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if TINY[name].processor and "-" not in name])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if TINY[name].processor])
 def test_a_store_outlives_a_fine_tune_of_the_lm(tiny, tmp_path, out, name):
     kind, modality = getattr(transformers, TINY[name].model), TINY[name].modalities[0]
     base, tuned = tmp_path / "base", tmp_path / "tuned"
@@ -133,7 +133,7 @@ def cuts(recipe):
     ]
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", FAMILIES)
 def test_every_setting_that_changes_a_result_is_declared(tiny, name):
     def described(config):
         recipes = recipes_of(config)

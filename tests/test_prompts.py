@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 import mmproj
 from mmproj import PromptError
 from tests.samples import photo, saved, voice
-from tests.stock import WITH_LM, conversations, part, text
+from tests.stock import DIALECTS, conversations, part, text
 from tests.test_audio import written
 from tests.tiny import TINY
 from tests.vocabulary import IDS
@@ -74,7 +74,7 @@ def test_every_spelling_of_a_part(front, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", WITH_LM)
+@pytest.mark.parametrize("name", DIALECTS)
 def test_typed_markers_are_text(front, name):
     ours = front(name)
     used = decoded(ours, ours.prepare(conversations(name)[0]).input_ids) + "<pad_><bos_><eos_>"

@@ -22,16 +22,8 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 # One for each way in which a hand-off differs: by its channels, token types, positions or levels.
-FAMILIES = [
-    "gemma4",
-    "gemma4_unified-odd",
-    "gemma3-odd",
-    "idefics3",
-    "llava-odd",
-    "llava_onevision-odd",
-    "qwen2_5_vl-odd",
-]
-FAMILIES += ["qwen3_vl", "glm4v", "qwen2_audio", "voxtral"]
+FAMILIES = ["gemma4", "gemma4_unified-odd", "gemma3-odd", "idefics3", "llava-odd", "llava_onevision-odd"]
+FAMILIES += ["qwen2_5_vl-odd", "qwen3_vl", "glm4v", "qwen2_audio", "voxtral", "qwen2_5_omni", "granite_speech-odd"]
 
 
 def in_two_processes(script, folder, *models):

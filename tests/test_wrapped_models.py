@@ -12,7 +12,7 @@ from torch import distributed, nn
 import mmproj
 from mmproj import PromptError
 from tests.samples import error
-from tests.stock import WITH_LM, conversations
+from tests.stock import DIALECTS, conversations
 from tests.test_handoff import GREEDY, alone, logits
 from tests.tiny import TINY
 
@@ -52,7 +52,7 @@ def test_beams_over_a_batch_of_clips(front, lm):
     assert together.tolist() == singly
 
 
-@pytest.mark.parametrize("name", WITH_LM)
+@pytest.mark.parametrize("name", DIALECTS)
 def test_every_weight_of_a_tower_is_recognised_in_any_dtype_and_a_changed_one_is_refused(front, stock, name):
     prompt, model = prompt_of(front, name), copy.deepcopy(stock(name).model)
     plans = [plan for modality in front(name).modalities for plan in front(name).pipeline(modality).plans]

@@ -274,3 +274,7 @@ TOWERS = [
     and (modality != "video" or name in ("qwen2_vl", "kimi_k25"))
 ]
 """One case for each kind of graph. Most graphs for video are those for pictures."""
+
+FEW = [("gemma4", "image"), ("gemma4", "audio"), ("qwen2_5_vl-odd", "image"), ("kimi_k25", "video")]
+FEW += [("qwen2_vl", "video"), ("qwen3_asr", "audio"), ("granite_speech", "audio")]
+"""Cases whose graphs hold between them every op that any family's does."""
