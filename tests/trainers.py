@@ -1,6 +1,7 @@
 """Two steps of transformers' Trainer or TRL's SFTTrainer, with the losses and gradients that they saw."""
 
 import copy
+import multiprocessing
 import os
 import sys
 from pathlib import Path
@@ -106,6 +107,7 @@ def _sft(name, folder, stored, **options):
 
 
 if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["tests.trainers"])  # or each epoch's worker imports transformers anew
     script, folder, *models = sys.argv[1:]
     results = [globals()[script](model, Path(folder, str(number))) for number, model in enumerate(models)]
     if os.environ["RANK"] == "0":
