@@ -223,9 +223,13 @@ def test_embedded_is_what_the_stock_pipeline_feeds_its_lm(front, stock, name):
         assert ours.token_types.tolist() == theirs.get("mm_token_type_ids", theirs.get("token_type_ids"))[0].tolist()
 
 
-@pytest.mark.parametrize("name", ["idefics3", "llava-odd", "gemma4", "gemma3-odd", "qwen3_vl", "qwen2_audio"])
+@pytest.mark.parametrize(
+    "name", ["idefics3", "llava-odd", "gemma4", "gemma3-odd", "qwen3_vl", "qwen2_audio", "granite_speech"]
+)
 def test_a_training_step_from_stored_embeddings(tiny, front, stock, lm, name):
     batch = [[*messages, {"role": "assistant", "content": [text("Yes, the one.")]}] for messages in conversations(name)]
+    if name == "granite_speech":  # a clip's padding changes the stock tower's rows
+        batch = batch[:1]
     theirs = stock(name).inputs(batch, "right", add_generation_prompt=False)
     placeholders = torch.tensor([getattr(lm(name).config, f"{kind}_token_id") for kind in TINY[name].modalities])
     theirs["labels"] = theirs["input_ids"].masked_fill(

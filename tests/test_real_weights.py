@@ -124,4 +124,4 @@ def test_granite_docling_converts_a_page_as_the_stock_pipeline_does(tmp_path):
     converted = theirs.model.generate(**inputs, **how)
     lm = mmproj.drop_tower(theirs.model)
     assert lm.generate(**prompt.for_transformers(lm), **how).tolist() == converted.tolist()
-    assert "Region-based segmentation" in theirs.processor.decode(converted[0, len(prompt) :])
+    assert theirs.processor.decode(converted[0, len(prompt) :]).startswith("<doctag><section_header")

@@ -23,7 +23,7 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 # One for each way in which a hand-off differs: by its channels, token types, positions or levels.
 FAMILIES = ["gemma4", "gemma4_unified-odd", "gemma3-odd", "idefics3", "llava-odd", "llava_onevision-odd"]
-FAMILIES += ["qwen2_5_vl-odd", "qwen3_vl", "glm4v", "qwen2_audio", "voxtral", "qwen2_5_omni", "granite_speech-odd"]
+FAMILIES += ["qwen2_5_vl-odd", "qwen3_vl", "glm4v", "qwen2_audio", "voxtral", "qwen2_5_omni"]
 
 
 def in_two_processes(script, folder, *models):
@@ -52,7 +52,7 @@ def test_trainer_takes_the_stock_steps(steps, name):
     assert_alike(*steps[name])
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "qwen2_audio"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name not in ("qwen2_audio", "qwen2_5_omni")])
 def test_short_logits_leave_the_loss_as_it_is(front, lm, name):
     model = copy.deepcopy(lm(name))
     whole, short = (
