@@ -9,12 +9,13 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 import mmproj
+from mmproj import builders
 from mmproj.tools.reference import Reference
 from tests.samples import error, numbered_frames, photo, voice
 from tests.stock import sampling_of
-from tests.tiny import CASES, TINY
+from tests.tiny import CASES, FAMILIES, FEW, TINY, TOWERS
 
-every_case = pytest.mark.parametrize(("name", "modality"), CASES)
+every_tower = pytest.mark.parametrize(("name", "modality"), TOWERS)
 
 
 def moving(count, height, width):
@@ -48,9 +49,11 @@ def levels(embedding):
     return [embedding.tensor, *embedding.deepstack]
 
 
-@every_case
+@pytest.mark.parametrize(("name", "modality"), CASES)
 def test_float32_equals_transformers_alone_and_in_a_batch(front, reference, name, modality):
     ours, items = front(name), ITEMS[modality]
+    if name == "glmasr":  # it needs 60 ms for a token
+        items = [item if len(item[0]) > 960 else (voice(961), 16_000) for item in items]
     for item, batched in zip(items, ours.encode(modality, items), strict=True):
         alone, wanted = ours.encode(modality, item), expected(reference(name), modality, item)
         assert len(alone) == mmproj.count_tokens(ours.config, **{modality: item})
@@ -59,7 +62,7 @@ def test_float32_equals_transformers_alone_and_in_a_batch(front, reference, name
             assert error(packed, single) < 1e-4
 
 
-@every_case
+@every_tower
 def test_bfloat16_is_as_close_as_transformers_own(front, reference, name, modality):
     item = ITEMS[modality][0]
     exact, theirs = (expected(reference(name, dtype), modality, item) for dtype in (torch.float32, torch.bfloat16))
@@ -68,7 +71,7 @@ def test_bfloat16_is_as_close_as_transformers_own(front, reference, name, modali
         assert error(ours, level) <= 1.25 * error(their, level)
 
 
-@every_case
+@every_tower
 def test_float16_is_close(front, name, modality):
     item = ITEMS[modality][0]
     half = front(name, "float16").encode(modality, item).tensor
@@ -101,6 +104,13 @@ def test_float16_is_close(front, name, modality):
         ("internvl-odd", {"min_patches": 2, "max_patches": 3}),
         ("glm4v", {"size": {"shortest_edge": 30_000, "longest_edge": 50_000}}),
         ("glm5_next", {"min_image_tokens": 20, "max_image_tokens": 20}),
+        ("minicpmv4_6", {"downsample_mode": "4x"}),
+        ("minicpmv4_6", {"slice_mode": False}),
+        ("minicpmv4_6", {"max_slice_nums": 4, "scale_resolution": 100}),
+        ("cohere2_vision", {"max_patches": 3}),
+        ("llama4", {"max_patches": 6, "resize_to_max_canvas": True}),
+        ("kimi_k25", {"max_patches": 50}),
+        ("muse_glimmer", {"max_image_tokens": 7}),
         ("paddleocr_vl", {"min_pixels": 20_000, "max_pixels": 50_000}),
     ],
 )
@@ -125,6 +135,10 @@ def test_image_options_do_what_transformers_do(tiny, front, name, options):
         ("internvl-odd", "num_frames", 7),
         ("glm4v", "fps", 0.8),
         ("glm5_next", "fps", 0.8),
+        ("minicpmv4_6", "max_num_frames", 5),
+        ("kimi_k25", "fps", 0.8),
+        ("muse_glimmer", "num_frames", 6),
+        ("qwen2_5_omni", "fps", 1.0),
     ],
 )
 def test_video_options_do_what_transformers_do(tiny, front, reference, name, option, value):
@@ -143,7 +157,10 @@ def test_a_video_of_one_frame_works(front, name):
     assert (embedding.times, embedding.duration, len(embedding.pieces)) == ((0.0,), 0.04, 1)
 
 
-@pytest.mark.parametrize("name", ["llava_next-odd", "llava_onevision-odd", "lfm2_vl-odd"])
+@pytest.mark.parametrize(
+    "name",
+    ["llava_next-odd", "llava_onevision-odd", "lfm2_vl-odd", "internvl-odd", "cohere2_vision", "llama4", "minicpmv4_6"],
+)
 @pytest.mark.parametrize("size", [(1, 1), (2, 900), (900, 2), (180, 180), (179, 181), (75, 200), (411, 93)])
 def test_tiles_of_any_shape_are_joined_as_transformers_joins_them(front, reference, name, size):
     picture = Image.fromarray(photo(*size))
@@ -164,17 +181,24 @@ def test_a_still_equals_a_video_of_it(tiny):
 @pytest.mark.parametrize("samples", [1, 160])
 def test_a_tiny_clip_works_or_is_too_short(front, reference, name, samples):
     clip = voice(8000)[-samples:]
-    if name in ("gemma4", "qwen2_audio"):
+    if name in ("gemma4", "qwen2_audio", "qwen2_5_omni", "glmasr", "audioflamingo3") or "granite" in name:
         with pytest.raises(mmproj.MediaError, match="too short for this model"):
             front(name).encode_audio((clip, 16_000))
     else:
         assert error(front(name).encode_audio((clip, 16_000)).tensor, reference(name).encode("audio", clip)[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["voxtral", "qwen3_asr"])
+@pytest.mark.parametrize("name", ["voxtral", "qwen3_asr", "qwen2_5_omni", "qwen3_omni_moe", "granite_speech-odd"])
 def test_a_quiet_start_is_floored_by_a_loud_end(front, reference, name):
     clip = np.concatenate([voice(500_000) / 1000, voice(30_000, seed=1) * 2])
     assert error(front(name).encode_audio((clip, 16_000)).tensor, reference(name).encode("audio", clip)[0]) < 1e-4
+
+
+def test_the_few_cases_hold_every_op(front):
+    def ops_of(cases):
+        return {node.op.name for name, kind in cases for node in builders.build(front(name).config, kind).hir.nodes}
+
+    assert ops_of(FEW) == ops_of(CASES)
 
 
 def test_an_embedding_carries_its_layout(front):
@@ -219,7 +243,7 @@ def test_features_of_a_windowed_tower_are_in_picture_order(tiny, reference):
     assert error(tower.merger(by_block).detach(), reference("qwen2_5_vl").encode("image", picture)[0]) < 1e-4
 
 
-@pytest.mark.parametrize("name", [name for name in TINY if "-" not in name and name != "kimi_k25"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "kimi_k25"])
 def test_names_as_transformers_holds_them_in_memory_load_too(tmp_path, front, name):
     ours = mmproj.load(TINY[name].write(tmp_path, save_original_format=False), device="cpu")
     for modality in ours.modalities:

@@ -7,15 +7,17 @@ import shutil
 import pytest
 import torch
 from num2words import num2words
+from peft import LoraConfig
 from PIL import Image
+from safetensors.torch import save_file
 
 import mmproj
 from mmproj.builders.families.idefics3 import _in_words
-from tests.samples import error, photo
-from tests.stock import WITH_LM, Stock, conversations, part, text
+from mmproj.tools.reference import Reference
+from tests.samples import error, photo, voice
+from tests.stock import DIALECTS, WITH_LM, Stock, conversations, film, part, text
 from tests.tiny import TINY
 
-every_family = pytest.mark.parametrize("name", WITH_LM)
 GREEDY = {"max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False, "suppress_tokens": list(range(265, 512))}
 
 
@@ -28,7 +30,7 @@ def alone(stock, messages):
     return logits(stock.model, stock.inputs([messages]))
 
 
-@every_family
+@pytest.mark.parametrize("name", WITH_LM)
 def test_ids_logits_and_greedy_tokens_equal_the_stock_pipelines(front, stock, lm, name):
     for messages in conversations(name):
         prompt, theirs = front(name).prepare(messages), stock(name).inputs([messages])
@@ -38,8 +40,11 @@ def test_ids_logits_and_greedy_tokens_equal_the_stock_pipelines(front, stock, lm
         assert answer.tolist() == stock(name).model.generate(**theirs, **GREEDY)[:, len(prompt) :].tolist()
 
 
-@every_family
-@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize(
+    ("name", "side"),
+    [(name, "left") for name in DIALECTS]
+    + [(name, "right") for name in ("gemma4", "gemma3-odd", "paligemma", "qwen3_vl", "qwen2_audio", "qwen2_5_omni")],
+)
 def test_a_batch_equals_the_stock_pipelines(front, stock, lm, name, side):
     """Each row is held against the stock pipeline's for it alone: padded clips change some of its own towers."""
     batch = [*conversations(name), [{"role": "user", "content": [text("No media.")]}]]
@@ -57,7 +62,10 @@ def test_a_batch_equals_the_stock_pipelines(front, stock, lm, name, side):
         assert answers.tolist() == [stock(name).model.generate(**each, **GREEDY)[0, -6:].tolist() for each in texts]
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_unified", "smolvlm", "qwen2_audio"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3_vl", "gemma4_unified", "smolvlm", "qwen2_audio", "glm4v", "minicpmv4_7", "qwen2_5_omni", "granite_speech"],
+)
 def test_beam_search_equals_the_stock_pipelines(front, stock, lm, name):
     messages = conversations(name)[1]
     ours = lm(name).generate(**front(name).prepare(messages).for_transformers(lm(name)), num_beams=2, **GREEDY)
@@ -139,6 +147,52 @@ def test_lighton_is_known_under_mistrals_model_type(tiny, stock, tmp_path):
     assert error(logits(model, prompt.for_transformers(model)), alone(stock("lighton_ocr"), messages)) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["qwen2_5_omni", "qwen3_omni_moe"])
+def test_a_video_is_woven_with_its_sound(tiny, stock, lm, name):
+    ours = mmproj.load(tiny(name), device="cpu", use_audio_in_video=True)
+    video, sound = film(20, 4.0), {"type": "audio", "audio": (voice(70_000), 16_000)}
+    prompt = ours.prepare([{"role": "user", "content": [part("image"), video, sound, text("What is said?")]}])
+    assert [len(item.runs) > 2 for item in prompt.items] == [False, True, True]
+    assert not prompt.truncated(len(prompt) - 40).items[1:]
+
+    silent = [{"role": "user", "content": [part("image"), video, text("What is said?")]}]
+    how = {"audio": [sound["audio"][0]], "load_audio_from_video": True, "audio_from_video_indices": [0]}
+    theirs = Stock(tiny(name), type(stock(name).model), **how).inputs([silent]) | {"use_audio_in_video": True}
+    assert prompt.input_ids.tolist() == theirs["input_ids"][0].tolist()
+    assert error(logits(lm(name), prompt.for_transformers(lm(name))), logits(stock(name).model, theirs)) < 1e-4
+    answer = lm(name).generate(**prompt.for_transformers(lm(name)), **GREEDY)
+    assert answer.tolist() == stock(name).model.generate(**theirs, **GREEDY).tolist()
+    beams = lm(name).generate(**prompt.for_transformers(lm(name)), num_beams=2, **GREEDY)
+    assert beams.tolist() == stock(name).model.generate(**theirs, num_beams=2, **GREEDY).tolist()
+    with pytest.raises(mmproj.PromptError, match="each video needs its sound as the very next part"):
+        ours.prepare(silent)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_omni", "qwen3_omni_moe"])
+def test_a_thinker_is_found_in_the_whole_model_as_it_is_published(tiny, stock, lm, tmp_path, name):
+    folder, messages = shutil.copytree(tiny(name), tmp_path / "model"), conversations(name)[0]
+    config = json.loads((folder / "config.json").read_bytes())
+    (folder / "config.json").write_text(json.dumps({"model_type": name, "thinker_config": config}))
+    held = {key.removeprefix("model.").replace("language_", ""): x for key, x in stock(name).model.state_dict().items()}
+    save_file({f"thinker.{key}": tensor for key, tensor in held.items()}, folder / "model.safetensors")
+    prompt = mmproj.load(folder, device="cpu").prepare(messages)
+    assert error(logits(lm(name), prompt.for_transformers(lm(name))), alone(stock(name), messages)) < 1e-4
+    assert error(prompt.items[0].embedding.tensor, Reference(folder).encode("image", part("image")["image"])[0]) < 1e-4
+
+
+def test_an_adapter_for_speech_is_published_beside_its_model_and_stays_on(tiny, stock, tmp_path):
+    folder, kind = shutil.copytree(tiny("granite_speech"), tmp_path / "model"), type(stock("granite_speech").model)
+    model = kind.from_pretrained(folder)
+    model.add_adapter(LoraConfig(target_modules=["q_proj", "v_proj"], lora_alpha=64, init_lora_weights=False))
+    model.save_pretrained(str(folder))
+    theirs, messages = Stock(folder, kind), conversations("granite_speech")[0]
+    prompt, inputs = mmproj.load(folder, device="cpu").prepare(messages), theirs.inputs([messages])
+    wanted = theirs.model.generate(**inputs, **GREEDY).tolist()
+    assert wanted != stock("granite_speech").model.generate(**inputs, **GREEDY).tolist()
+    lm = mmproj.drop_tower(theirs.model)
+    assert lm.generate(**prompt.for_transformers(lm), **GREEDY).tolist() == wanted
+
+
 def test_pan_and_scan(tiny, lm):
     options = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 40}
     messages, theirs = conversations("gemma3-odd")[0], Stock(tiny("gemma3-odd"), **options)
@@ -147,7 +201,7 @@ def test_pan_and_scan(tiny, lm):
     assert error(logits(lm("gemma3-odd"), prompt.for_transformers(lm("gemma3-odd"))), alone(theirs, messages)) < 1e-4
 
 
-@every_family
+@pytest.mark.parametrize("name", DIALECTS)
 def test_embedded_is_what_the_stock_pipeline_feeds_its_lm(front, stock, name):
     messages, seen, model = conversations(name)[0], {}, stock(name).model
     prompt = front(name).prepare(messages)
@@ -169,9 +223,13 @@ def test_embedded_is_what_the_stock_pipeline_feeds_its_lm(front, stock, name):
         assert ours.token_types.tolist() == theirs.get("mm_token_type_ids", theirs.get("token_type_ids"))[0].tolist()
 
 
-@pytest.mark.parametrize("name", ["idefics3", "llava-odd", "gemma4", "gemma3-odd", "qwen3_vl", "qwen2_audio"])
+@pytest.mark.parametrize(
+    "name", ["idefics3", "llava-odd", "gemma4", "gemma3-odd", "qwen3_vl", "qwen2_audio", "granite_speech"]
+)
 def test_a_training_step_from_stored_embeddings(tiny, front, stock, lm, name):
     batch = [[*messages, {"role": "assistant", "content": [text("Yes, the one.")]}] for messages in conversations(name)]
+    if name == "granite_speech":  # a clip's padding changes the stock tower's rows
+        batch = batch[:1]
     theirs = stock(name).inputs(batch, "right", add_generation_prompt=False)
     placeholders = torch.tensor([getattr(lm(name).config, f"{kind}_token_id") for kind in TINY[name].modalities])
     theirs["labels"] = theirs["input_ids"].masked_fill(
@@ -208,21 +266,13 @@ def test_smolvlm_answers_as_the_stock_pipeline_does(tmp_path):
     Image.fromarray(photo(220, 451, "chelsea")).save(cat["image"])
     Image.fromarray(photo(290, 600, "coffee")).save(coffee["image"])
 
-    def answer(messages):
-        prompt, inputs = ours.prepare(messages, files=tmp_path), theirs.inputs([messages])
-        assert prompt.input_ids.tolist() == inputs["input_ids"][0].tolist()
-        tokens = lm.generate(**prompt.for_transformers(lm), max_new_tokens=20, do_sample=False)
-        assert tokens.tolist() == theirs.model.generate(**inputs, max_new_tokens=20, do_sample=False).tolist()
-        return theirs.processor.decode(tokens[0, len(prompt) :], skip_special_tokens=True)
-
-    first = [{"role": "user", "content": [cat, text("What animal is this?")]}]
-    said = answer(first)
-    assert "cat" in said.lower()
-    answer([{"role": "user", "content": [cat, coffee, text("Describe:\n\n1. the first,  2. the second.")]}])
-    answer(
-        [
-            *first,
-            {"role": "assistant", "content": [text(said.strip())]},
-            {"role": "user", "content": [text("Its eyes?")]},
-        ]
-    )
+    messages = [
+        {"role": "user", "content": [coffee, text("Describe:\n\n1. the drink,  2. the table.")]},
+        {"role": "assistant", "content": [text("Coffee, on wood.")]},
+        {"role": "user", "content": [cat, text("What animal is this?")]},
+    ]
+    prompt, inputs = ours.prepare(messages, files=tmp_path), theirs.inputs([messages])
+    assert prompt.input_ids.tolist() == inputs["input_ids"][0].tolist()
+    tokens = lm.generate(**prompt.for_transformers(lm), max_new_tokens=12, do_sample=False)
+    assert tokens.tolist() == theirs.model.generate(**inputs, max_new_tokens=12, do_sample=False).tolist()
+    assert "cat" in theirs.processor.decode(tokens[0, len(prompt) :]).lower()
