@@ -56,6 +56,7 @@ CPU_CASES = [
     ("Voxtral-Mini-3B-2507", "28 s clip", {}),
     ("Qwen3-ASR-0.6B-hf", "28 s clip", {}),
     ("Qwen3-ASR-0.6B-hf", "6 short clips", {}),
+    *models.MORE_CASES,
 ]
 _CAPPED = {"max_pixels": 1280 * 28 * 28}
 _SIGHTED = {

@@ -16,6 +16,7 @@ from PIL import Image, ImageDraw
 
 import mmproj
 from benchmarks.timing import header, row
+from mmproj import runtime
 from mmproj.tools.reference import relative_error
 from tests.samples import saved
 
@@ -51,7 +52,8 @@ def _with_repeated_chroma(jpeg):
 def _variants(model, modality, items, decoded_otherwise=None, **options):
     """The same items in each precision, and through a store of int8."""
     found = {}
-    for dtype in ("float32", "bfloat16", "int8"):
+    is_native = runtime.target_for("cpu", "auto", stored="bfloat16").dtype == torch.bfloat16  # or it takes hours
+    for dtype in ("float32", *["bfloat16"] * is_native, "int8"):
         front = mmproj.load(model, device="cpu", dtype=dtype, **options)
         found[f'`dtype="{dtype}"`'] = front.encode(modality, items)
         if dtype == "float32":

@@ -12,6 +12,7 @@ ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.hub
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_a_notebook_runs(path, tmp_path):
     notebook = NotebookClient(nbformat.read(path, 4), timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
@@ -30,7 +31,7 @@ def test_the_readmes_example_runs(tmp_path, monkeypatch, capsys):
     assert "boat" in capsys.readouterr().out.lower()
 
 
-@pytest.mark.parametrize("page", ["encoding", "prompts", "training", "store", "graphs", "kernels"])
+@pytest.mark.parametrize("page", ["encoding", "prompts", "training", "store", "graphs", "onnx", "kernels"])
 def test_the_manuals_examples_run(page, tmp_path, monkeypatch):
     """Blocks marked `python` run in order. Those marked `py` are fragments."""
     assert run_examples(ROOT / f"docs/{page}.md", tmp_path, monkeypatch).keys() & {"mmproj", "launch"}

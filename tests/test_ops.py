@@ -74,6 +74,8 @@ EXAMPLES |= {
     "item_max": lambda a, b: ops.item_max(rows(a), LENGTHS),
     "linear": lambda a, b: ops.linear(rows(2, a), weight(b, a), weight(b)),
     "matmul": lambda a, b: ops.matmul(rows(a), weight(a, b)),
+    "batched_matmul": lambda a, b: ops.batched_matmul(rows(2, a), rows(a, b, name="y")),
+    "softmax": lambda a, b: ops.softmax(rows(a, b)),
     "layer_norm": lambda a, b: ops.layer_norm(rows(a, b), 1e-5, weight(b)),
     "rms_norm": lambda a, b: ops.rms_norm(rows(a), 1e-5),
     "rotate": lambda a, b: ops.rotate(rows(3, 2 * a * b), rows(a, b), rows(a, b)),

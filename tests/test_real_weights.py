@@ -11,6 +11,7 @@ from transformers.video_utils import load_video
 
 import mmproj
 from mmproj.media.image import resize
+from mmproj.runtime.cpu import onednn
 from mmproj.spec.stock import joined
 from mmproj.tools.reference import Reference
 from tests.samples import encoded_video, error, photo, voice
@@ -21,19 +22,16 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 def compare(model, modality, files, read, **options):
-    ours, theirs = {}, {}
-    for dtype in (torch.float32, torch.bfloat16):
-        front, reference = (
-            mmproj.load(model, device="cpu", dtype=dtype, **options),
-            Reference(model, dtype, **options),
-        )
-        ours[dtype] = [embedding.tensor for embedding in front.encode(modality, files)]
-        theirs[dtype] = [reference.encode(modality, read(file))[0] for file in files]
-    assert max(map(error, ours[torch.float32], theirs[torch.float32])) < 1e-4
-    our_error, their_error = (
-        error(torch.cat(side[torch.bfloat16]), torch.cat(theirs[torch.float32])) for side in (ours, theirs)
-    )
-    assert our_error <= 1.25 * their_error
+    def both(dtype):
+        front, reference = mmproj.load(model, device="cpu", dtype=dtype, **options), Reference(model, dtype, **options)
+        theirs = [reference.encode(modality, read(file))[0] for file in files]
+        return [embedding.tensor for embedding in front.encode(modality, files)], theirs
+
+    ours, exact = both(torch.float32)
+    assert max(map(error, ours, exact)) < 1e-4
+    if onednn.has_bfloat16():  # elsewhere it takes minutes, and is left to the small checkpoints
+        our_error, their_error = (error(torch.cat(side), torch.cat(exact)) for side in both(torch.bfloat16))
+        assert our_error <= 1.25 * their_error
 
 
 def test_smolvlm(tmp_path):
@@ -57,13 +55,7 @@ def test_smolvlm_where_torch_has_no_lanczos(monkeypatch):
     ("model", "modality", "items", "options"),
     [
         (SMOLVLM, "image", [photo(400, 600, "coffee"), photo(191, 384, "page")], {"size": {"longest_edge": 1024}}),
-        pytest.param(
-            "openai/whisper-small",
-            "audio",
-            [(voice(480_000), 16_000), (voice(90_000, seed=1), 16_000)],
-            {},
-            marks=pytest.mark.xfail(raises=AssertionError, reason="int8 misses its bound on these clips, with 0.995"),
-        ),
+        ("openai/whisper-small", "audio", [(voice(480_000), 16_000), (voice(90_000, seed=1), 16_000)], {}),
     ],
     ids=["smolvlm", "whisper"],
 )

@@ -16,7 +16,7 @@ from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.weights import checked
 from tests.inputs import graph_inputs, sources
 from tests.samples import error, photo, voice
-from tests.tiny import CASES
+from tests.tiny import FEW, TOWERS
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def whisper(tiny):
     return mmproj.build_audio_projection_graph(mmproj.load_config(folder)), load_file(folder / "model.safetensors")
 
 
-@pytest.mark.parametrize(("name", "modality"), CASES)
+@pytest.mark.parametrize(("name", "modality"), TOWERS)
 def test_every_prefix_of_the_phases_agrees(tiny, front, name, modality):
     checkpoint, (media, sizes) = mmproj.open_checkpoint(tiny(name)), graph_inputs(front(name), modality)
     graph = builders.build_graph(checkpoint.config, modality)
@@ -103,7 +103,7 @@ def test_a_large_call_runs_in_bounded_batches(whisper, monkeypatch):
     assert error(together, torch.cat([run(clip, [len(clip)]) for clip in clips])) < 1e-4
 
 
-@pytest.mark.parametrize(("name", "modality"), CASES)
+@pytest.mark.parametrize(("name", "modality"), TOWERS)
 def test_blocks_of_rows_give_the_same_result(tiny, front, monkeypatch, name, modality):
     inputs, counts = sources(modality), []
     wanted = front(name).encode(modality, inputs)
@@ -202,7 +202,7 @@ def test_an_embedding_can_be_trained_on(front):
     assert layer.weight.grad.any()
 
 
-@pytest.mark.parametrize(("name", "modality"), CASES)
+@pytest.mark.parametrize(("name", "modality"), FEW)
 def test_every_graph_compiles_whole(tiny, front, monkeypatch, name, modality):
     """Dynamo traces it with no break, and other sizes reuse a graph. Inductor itself is too slow to run on all."""
     graphs, compile = [], torch.compile

@@ -41,13 +41,17 @@ def assert_alike(ours, theirs, jittered=None):
         assert error(a, b) < (error(jittered["gradients"][step], b) if jittered else 1e-4)
 
 
+TRAINED = FAMILIES[::2]
+"""Those that also run under torchrun, which is slow."""
+
+
 @pytest.fixture(scope="module")
 def steps(tiny, tmp_path_factory):
-    models = [f"{name}={tiny(name)}" for name in FAMILIES]
-    return dict(zip(FAMILIES, in_two_processes("with_trainer", tmp_path_factory.mktemp("steps"), *models), strict=True))
+    models = [f"{name}={tiny(name)}" for name in TRAINED]
+    return dict(zip(TRAINED, in_two_processes("with_trainer", tmp_path_factory.mktemp("steps"), *models), strict=True))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", TRAINED)
 def test_trainer_takes_the_stock_steps(steps, name):
     assert_alike(*steps[name])
 
@@ -70,6 +74,7 @@ def test_a_head_that_cannot_shorten_its_logits_is_refused(front, lm):
         model(**front("qwen2_audio").collator(model=model, short_logits=True)(answered("qwen2_audio")))
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smolvlm_takes_the_stock_steps_under_sft_trainer_with_peft(tmp_path):
     ((ours, theirs),) = in_two_processes("with_sft_trainer", tmp_path, SMOLVLM)

@@ -57,3 +57,9 @@ def test_the_settings_turn_every_tower_off(tiny, filled, out, capsys):
         mmproj.vllm_settings(tiny("whisper"))
     with pytest.raises(mmproj.PromptError, match="does not take 'max_new_tokens'"):
         mmproj.generate("http://127.0.0.1:1", [], max_new_tokens=3)
+
+
+@pytest.mark.parametrize("name", ["paligemma", "minicpmv4_7"])
+def test_what_vllm_would_get_wrong_is_refused_before_it_is_sent(front, name):
+    with pytest.raises(mmproj.PromptError, match=r"vLLM.*use for_transformers"):
+        request_for(front(name).prepare(conversations(name)[1]))

@@ -100,7 +100,7 @@ def load(
         **sizing_settings(recipes),
     }
     if target.int8:
-        settings["products"] = "int8 in every layer"  # 0.1.0 rounded only the late ones, and recorded "int8"
+        settings["products"] = "turned int8"  # 0.1.0 rounded other layers in another way, and recorded "int8"
     pipelines = {
         modality: Pipeline(recipe, islice(unused, len(recipe.modules)), hashing.result(), settings)
         for modality, recipe in recipes.items()

@@ -15,12 +15,14 @@ from tests.tiny import TINY
 def as_published(name, folder):
     """Write one, and return transformers' pipeline for it."""
     tiny = deepcopy(TINY[name])
-    if "linear_attention" in tiny.config["text_config"].get("layer_types", ()):  # it has only compiled kernels
+    if "linear_attention" in tiny.config.get("text_config", {}).get("layer_types", ()):  # it has only compiled kernels
         tiny.config["text_config"]["layer_types"] = ["full_attention"] * 2
+    if name.startswith("gemma4"):  # the interpreter takes a minute for every thousand tokens
+        tiny.parts["image_processor"][1]["max_soft_tokens"] = 70
     if name == "voxtral":  # Mistral's tokenizer fails on an id beyond its own
         tiny.config["text_config"]["vocab_size"] = vocabulary.tekken()["config"]["default_vocab_size"]
     config = json.loads((tiny.write(folder) / "config.json").read_text())
-    kind, text, weights = config["model_type"], config["text_config"], load_file(folder / "model.safetensors")
+    kind, text, weights = config["model_type"], config.get("text_config"), load_file(folder / "model.safetensors")
     if kind.startswith("gemma4"):
         config["vision_config"] |= {"default_output_length": 70, "num_soft_tokens": 280}
         for table in (tensor for key, tensor in weights.items() if "embed_tokens_per_layer" in key):
@@ -29,6 +31,12 @@ def as_published(name, folder):
         tokenizer = tf.AutoTokenizer.from_pretrained(folder)
         tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
         tokenizer.save_pretrained(folder)
+    if kind == "cohere2_vision":
+        text["logit_scale"] = 1.0  # vLLM applies it, and transformers does not
+    if kind == "glm4v":
+        text["attention_bias"] = True
+    if kind == "glm_ocr":
+        text["rope_parameters"]["partial_rotary_factor"] = 1.0
     if kind == "lfm2_vl":
         text |= {"conv_dim": text["hidden_size"], "block_dim": text["hidden_size"]}
     if kind == "qwen2_vl":

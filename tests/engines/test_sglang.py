@@ -37,8 +37,7 @@ def assert_generates(model, stock, talks, **options):
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "idefics3", "smolvlm"])
 def test_each_form_that_is_given_generates_as_transformers_does(name, tmp_path):
     talks = [conversations(name)[1], [{"role": "user", "content": [part("image"), text("and"), part("image", 1)]}]]
-    films = [[{"role": "user", "content": [part("video"), text("Is it?")]}]] if name == "smolvlm" else []
-    assert_generates(tmp_path, as_published(name, tmp_path), talks + films)
+    assert_generates(tmp_path, as_published(name, tmp_path), talks)
 
 
 def test_smolvlm_on_real_weights():

@@ -1,7 +1,7 @@
 import json
 import subprocess
 import sys
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,13 +30,13 @@ ON_THE_CPU = {
 }
 GREEDY = {"temperature": 0, "max_tokens": STEPS, "logprobs": 20, "ignore_eos": True}
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
-NOT_RUN = ["qwen3_vl_moe", "qwen3_5_moe"]  # experts have only compiled kernels
+# Their LMs have experts, which have only compiled kernels.
+NOT_RUN = ["qwen3_vl_moe", "qwen3_5_moe", "qwen4_moe", "qwen4_exp", "glm4v_moe", "glm5_next", "llama4"]
+NOT_RUN += ["qwen3_omni_moe", "paligemma", "minicpmv4_7"]  # the last two are refused
 # vLLM wants room in one step for the longest video of an LM that attends both ways.
 NEEDS = {name: {"max_num_batched_tokens": 2560} for name in ("gemma4_unified", "gemma4_unified-odd", "gemma4-large")}
-NEEDS["qwen3_5"] = {"enable_prefix_caching": False}  # for this model, that counts on linear attention
-# The model types that `for_vllm` is known to serve, by the form that it gives them.
-AS_MEDIA = ["llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen2_audio"]
-AS_PROMPT_EMBEDS = ["idefics3", "smolvlm", "llava_next", "llava_onevision", "lfm2_vl", "voxtral", "qwen3_asr"]
+# For these, prefix caching counts on the linear attention that `as_published` takes out.
+NEEDS |= {name: {"enable_prefix_caching": False} for name in ("qwen3_5", "minicpmv4_6", "minicpmv4_7")}
 
 
 @pytest.fixture
@@ -80,14 +80,15 @@ def test_every_family_generates_as_transformers_does(name, started, tmp_path):
     assert_answers(mmproj.generate(llm, prompts, **GREEDY), wanted)
     assert_answers(mmproj.generate(llm, prompts[::-1], **GREEDY), wanted[::-1])  # now from its caches
 
+    # The forms for an engine without the connector are right, or are refused.
     sampling = vllm.SamplingParams(**GREEDY)
-    if front.config.model_type in AS_MEDIA + AS_PROMPT_EMBEDS:
+    with suppress(mmproj.PromptError):
         assert_result(llm.generate(prompts[1].for_vllm(), sampling)[0], wanted[1])
-    if front.config.model_type in AS_MEDIA:
-        # Its chat API never adds the tokenizer's opening token, as transformers does where a template has none.
-        start = "{{ bos_token }}" * (int(prompts[1].input_ids[0]) == stock.processor.tokenizer.bos_token_id)
-        template = start + stock.processor.chat_template
-        assert_result(llm.chat(front.for_vllm_chat(talks[1]), sampling, chat_template=template)[0], wanted[1])
+    with suppress(mmproj.PromptError):
+        messages, tokenizer = front.for_vllm_chat(talks[1]), stock.processor.tokenizer
+        # The chat API never adds the tokenizer's opening token, as transformers does where a template has none.
+        start = "{{ bos_token }}" * (int(prompts[1].input_ids[0]) == tokenizer.bos_token_id)
+        assert_result(llm.chat(messages, sampling, chat_template=start + stock.processor.chat_template)[0], wanted[1])
 
 
 def test_smolvlm_on_real_weights(started):

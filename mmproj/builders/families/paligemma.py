@@ -1,6 +1,7 @@
 """PaliGemma: SigLIP through one linear layer. Its LM reads the pictures and the question both ways."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -50,6 +51,11 @@ class _Handoff(PiecesHandoff):
                 "train it with answers_only=True"
             )
         return {"token_type_ids": answers.long()}
+
+    def vllm_facts(self, embedding: Embedding) -> NoReturn:
+        raise PromptError(
+            "vLLM reads this model's question one way, so its answers would differ; use for_transformers()"
+        )
 
     def text_embeddings(self, look_up: LookUp, ids: Tensor) -> Tensor:
         return scaled(look_up(self.tables, ids))

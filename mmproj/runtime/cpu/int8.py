@@ -54,10 +54,31 @@ def conv_fields(x: Tensor, pad_steps: int) -> Tensor:
     return padded.unfold(2, 3 * x.shape[-1], 2 * x.shape[-1]).unfold(1, 3, 2).mT.flatten(3)
 
 
+def _is_layer(node: Node) -> bool:
+    return node.op in (ops.linear, ops.strided_conv) and node.stage is Stage.RUN
+
+
+def _feeding(node: Node) -> set[Node]:
+    """The nearest layers whose results reach this node."""
+    return {layer for each in node.inputs for layer in ([each] if _is_layer(each) else _feeding(each))}
+
+
+def _delicate(module: Module, layers: list[Node]) -> set[Node]:
+    """The few layers at a tower's two ends whose rounding would cause up to half of its whole error.
+
+    The first reads the media, whose faint detail would drown, and is still faint in the first attention's projections.
+    The last ones, from the end of the last block on, have no later layer to make up for their error.
+    """
+    places = [at for at, node in enumerate(module.nodes) if node.op is ops.attention and node.stage is Stage.RUN]
+    if not places:
+        return set(layers[:1])
+    after_first, after_last = (list(filter(_is_layer, module.nodes[at:])) for at in (places[0], places[-1]))
+    return {*layers[:1], *_feeding(module.nodes[places[0]]), *after_first[:1], *after_last[2:]}
+
+
 def round_products(module: Module) -> Rewritten:
-    """Every layer but the first. That one reads the media, whose faint detail rounding would drown."""
-    layers = [node for node in module.nodes if node.op in (ops.linear, ops.strided_conv) and node.stage is Stage.RUN]
-    chosen = set(layers[1:])
+    layers = list(filter(_is_layer, module.nodes))
+    chosen = set(layers) - _delicate(module, layers)
 
     def rule(node: Node, args: Args) -> Node | None:
         if node not in chosen:

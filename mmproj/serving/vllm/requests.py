@@ -40,6 +40,7 @@ def request_for(prompt: Placement) -> dict[str, Any]:
     features: dict[str, Any] = {name: defaultdict(list) for name in ("mm_hashes", "mm_placeholders", "mm_metadata")}
     parcels = {}
     for item in prompt.items:
+        prompt.lm.handoff.vllm_facts(item.embedding)  # a refusal shows here, and not only in the engine's log
         (key, parcel), modality, rows = packed(item.embedding), item.embedding.modality, set(item.positions)
         span = range(item.runs[0].start - prompt.lm.handoff.vllm_lead(item.embedding), item.runs[-1].stop)
         is_embed = None if len(span) == len(rows) else [position in rows for position in span]
