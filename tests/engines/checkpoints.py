@@ -43,6 +43,9 @@ def as_published(name, folder):
         config["vision_config"]["in_chans"] = 3
     if kind.startswith(("qwen3_vl", "qwen3_5")):
         text["rope_parameters"]["mrope_interleaved"] = True
+    if kind == "qwen2_5_omni_thinker":
+        config["vision_config"]["tokens_per_second"] = config["position_id_per_seconds"]  # vLLM reads the first
+        weights = {f"thinker.{key}": each for key, each in weights.items()}
     if kind == "qwen3_asr":
         config["audio_config"]["conv_chunksize"] = 500
     if kind == "voxtral":
