@@ -81,7 +81,13 @@ def recordings(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens"), [("gemma4_unified", 90_000), ("gemma4", 90_000), ("whisper", 180_000), ("qwen3_asr", 46_800)]
+    ("name", "tokens"),
+    [
+        ("gemma4_unified", 90_000),
+        pytest.param("gemma4", 90_000, marks=pytest.mark.slow),
+        ("whisper", 180_000),
+        ("qwen3_asr", 46_800),
+    ],
 )
 def test_the_memory_for_an_hour_of_audio_grows_only_with_its_output(tiny, recordings, monkeypatch, name, tokens):
     """Its samples alone would take 230 MB, and its embedding takes about 20."""

@@ -27,6 +27,7 @@ def ray(tmp_path_factory):
         ray.shutdown()
 
 
+@pytest.mark.slow
 def test_two_workers_one_killed_in_mid_job(ray, tiny, front, tmp_path, monkeypatch):
     monkeypatch.setattr("mmproj.jobs.cluster.TASK_INPUTS", 20)
     monkeypatch.setattr(ray.data.DataContext.get_current(), "wait_for_min_actors_s", 120)

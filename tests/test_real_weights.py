@@ -82,7 +82,7 @@ def test_smolvlm2_video(tmp_path):
     )
 
 
-@pytest.mark.parametrize("size", ["tiny", "base", "small"])
+@pytest.mark.parametrize("size", ["tiny", "base", pytest.param("small", marks=pytest.mark.slow)])
 def test_whisper(tmp_path, size):
     files = [tmp_path / "short.wav", tmp_path / "long.flac"]
     soundfile.write(files[0], voice(50_000), 16_000)
