@@ -22,6 +22,7 @@ from transformers.video_utils import load_video
 import mmproj
 from mmproj import builders, runtime
 from mmproj.encoding.recipe import Recipe
+from mmproj.export.folders import with_whole_clips_peak
 from mmproj.media import pieces
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.tools.reference import Reference
@@ -165,9 +166,13 @@ def _our_export(case, free=False):
     if not folder.exists():
         shutil.rmtree(folder.parent, ignore_errors=True)
     sizes = {size for file in case.files for size in pieces.OUTLINERS[case.modality](file, recipe.geometry).sizes}
-    is_pinned = len(sizes) == 1 and not free
+    is_pinned = len(sizes) == 1 and not free and recipe.peak is None
     graph = builders.build_graph(config, case.modality, list(sizes) if is_pinned else None)
-    graphs = {folder / ("pinned.onnx" if is_pinned else "free.onnx"): graph}
+    graphs = {
+        folder / ("pinned.onnx" if is_pinned else "free.onnx"): mmproj.ProjectionGraph.of(
+            with_whole_clips_peak(graph.hir)
+        )
+    }
     if recipe.join is not None:
         graphs[folder / "join.onnx"] = mmproj.ProjectionGraph.of(recipe.join)
     for path in filterfalse(Path.exists, graphs):
@@ -193,6 +198,8 @@ def _on_our_export(case, compile_file, free=False):
     def one(path):
         cut = pieces.CUTTERS[case.modality](path, recipe.geometry)
         calls = zip((piece.numpy() for piece in cut.read()), np.array(cut.sizes)[:, None], strict=True)
+        if recipe.peak is not None:  # a clip's pieces share its peak, so they go in one call
+            calls = [map(np.concatenate, zip(*calls, strict=True))]
         rows = np.concatenate([infer(piece) if is_pinned else infer(piece, size) for piece, size in calls])
         return torch.from_numpy(joins[0](rows, np.array([recipe.join_size(cut)])) if joins else rows)
 

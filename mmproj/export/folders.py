@@ -27,7 +27,7 @@ def export_front_end(checkpoint: Checkpoint, config: Config, folder: Path, dtype
     for modality, recipe in recipes_of(config).items():
         hir, join, _ = builders.build(config, modality)
         files = {"file": f"{modality}.onnx"}
-        export_onnx(ProjectionGraph.of(_with_whole_clips_peak(hir)), checkpoint, folder / files["file"], dtype)
+        export_onnx(ProjectionGraph.of(with_whole_clips_peak(hir)), checkpoint, folder / files["file"], dtype)
         if join is not None:
             files["join"] = f"{modality}_join.onnx"
             export_onnx(ProjectionGraph.of(join), checkpoint, folder / files["join"], dtype)
@@ -45,7 +45,7 @@ def _dialect(checkpoint: Checkpoint) -> Dialect | None:
     return dialect_of(checkpoint.config, Vocabulary(checkpoint).spell)
 
 
-def _with_whole_clips_peak(hir: Module) -> Module:
+def with_whole_clips_peak(hir: Module) -> Module:
     """In the place of each piece's peak, the largest of its clip's, which `load` finds in a pass of its own."""
     if hir.sizes is None or not (names := hir.named(Role.PEAK)):
         return hir
