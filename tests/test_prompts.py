@@ -299,6 +299,8 @@ def test_sglangs_precomputed_form(front):
     assert (data["format"], data["feature"].shape) == ("precomputed_embedding", (28, 48))
     prompt = front("smolvlm").prepare(user(part("image")))
     assert torch.tensor(prompt.for_sglang()["input_embeds"]).equal(prompt.embedded().inputs_embeds)
+    with pytest.raises(PromptError, match="not known to take precomputed video"):
+        front("smolvlm").prepare(user(part("video"))).for_sglang()
 
 
 @pytest.mark.parametrize(

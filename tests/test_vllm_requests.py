@@ -1,9 +1,11 @@
 """What goes to vLLM's connector. `./run engines` has the engine itself at the other end."""
 
+import copy
 import json
 from dataclasses import replace
 
 import pytest
+from peft import LoraConfig, get_peft_model
 
 import mmproj
 from mmproj import cli
@@ -11,6 +13,7 @@ from mmproj.serving.vllm.parcels import packed, unpacked
 from mmproj.serving.vllm.requests import request_for
 from tests.datasets import SMALL
 from tests.samples import photo
+from tests.servers import free_port
 from tests.stock import conversations
 
 
@@ -63,3 +66,16 @@ def test_the_settings_turn_every_tower_off(tiny, filled, out, capsys):
 def test_what_vllm_would_get_wrong_is_refused_before_it_is_sent(front, name):
     with pytest.raises(mmproj.PromptError, match=r"vLLM.*use for_transformers"):
         request_for(front(name).prepare(conversations(name)[1]))
+
+
+def test_a_refused_prompt_takes_its_own_place_among_the_answers(front):
+    prompt = front("paligemma").prepare(conversations("paligemma")[1])
+    outcomes = mmproj.generate(f"http://127.0.0.1:{free_port()}", [prompt, "words"], return_exceptions=True)
+    assert [type(each) for each in outcomes] == [mmproj.PromptError] * 2
+
+
+def test_an_adapter_that_vllm_would_leave_out_is_refused(stock, tmp_path):
+    model = get_peft_model(copy.deepcopy(stock(SMALL).model), LoraConfig(target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path)
+    with pytest.raises(mmproj.ConfigError, match="without its adapter"):
+        mmproj.vllm_settings(tmp_path)

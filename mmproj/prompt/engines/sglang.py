@@ -14,9 +14,10 @@ def sglang_keywords(prompt: Placement) -> dict[str, Any]:
     lm, embeddings = prompt.lm, [item.embedding for item in prompt.items]
     if not embeddings:
         return {"input_ids": prompt.input_ids.tolist()}
-    if lm.handoff.sglang_takes_rows:
+    are_pictures = all(each.modality == "image" for each in embeddings)
+    if are_pictures and lm.handoff.sglang_takes_rows:
         return {"input_embeds": embedded(prompt, torch.float32).inputs_embeds.tolist()}
-    if any(each.modality != "image" for each in embeddings) or not (fields := lm.handoff.sglang_images(embeddings)):
+    if not are_pictures or not (fields := lm.handoff.sglang_images(embeddings)):
         raise PromptError(
             f"SGLang is not known to take precomputed {embeddings[-1].modality} embeddings for {lm.model_type}, "
             "and may crash on them or answer wrongly; use mmproj.generate with vLLM, or for_transformers()"

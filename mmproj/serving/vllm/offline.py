@@ -29,11 +29,13 @@ def answers(
 
     try:
         for number, prompt in enumerate(prompts):
-            request = request_for(prompt)
             try:
+                request = request_for(prompt)
                 parameters = _parameters(llm, sampling, request.get("ec_transfer_params"))
                 engine.add_request(f"{call}-{number}", _engine_input(request), parameters)
                 running[f"{call}-{number}"] = number
+            except PromptError as error:
+                yield number, error
             except (ValueError, VLLMValidationError) as error:
                 yield number, PromptError(f"vLLM refuses it: {error}")
             yield from finished(leaving=2 * engine.vllm_config.scheduler_config.max_num_seqs)

@@ -21,7 +21,10 @@ def answers(
     client = Client(url.rstrip("/").removesuffix("/v1"), token, patience=None)
 
     def ask(prompt: Placement) -> Answer | MmprojError:
-        body = request_for(prompt) | {"sampling_params": dict(sampling), "output_mode": "text"}
+        try:
+            body = request_for(prompt) | {"sampling_params": dict(sampling), "output_mode": "text"}
+        except PromptError as error:
+            return error
         reply = client.request("POST", "/inference/v1/generate", json=body)
         if reply.status_code == 404 or "require an EC consumer" in reply.text * reply.is_error:
             raise ServiceError(NO_CONNECTOR)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from mmproj import builders
+from mmproj.checkpoint.adapter import Adapted
 from mmproj.encoding.opening import open_checkpoint
 from mmproj.errors import ConfigError
 from mmproj.spec.config import Modality
@@ -25,7 +26,7 @@ def vllm_settings(
         store: One or more folders that the engine reads itself, so that a prompt need only hold `store.outline(key)`.
 
     Raises:
-        ConfigError: If the model type is not supported, or feeds no LM.
+        ConfigError: If the model type is not supported, feeds no LM, or has an adapter that is not merged in.
         StoreError: If a folder holds no store.
 
     Example:
@@ -34,6 +35,8 @@ def vllm_settings(
     checkpoint = open_checkpoint(model, revision)
     if builders.dialect_of(checkpoint.config) is None:
         raise ConfigError(f"{checkpoint.config.model_type} feeds no LM that takes prompts; see for_decoder")
+    if isinstance(checkpoint, Adapted):
+        raise ConfigError(f"vLLM would run {model} without its adapter; merge that in, and save the whole model")
     files = checkpoint.files
     name = str(Path(files.name).absolute()) if files.revision is None else files.name
     stores = [str(open_store(each).folder) for each in ([store] if isinstance(store, str | os.PathLike) else store)]
