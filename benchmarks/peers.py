@@ -22,7 +22,6 @@ from transformers.video_utils import load_video
 import mmproj
 from mmproj import builders, runtime
 from mmproj.encoding.recipe import Recipe
-from mmproj.export.folders import with_whole_clips_peak
 from mmproj.media import pieces
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.tools.reference import Reference
@@ -168,11 +167,7 @@ def _our_export(case, free=False):
     sizes = {size for file in case.files for size in pieces.OUTLINERS[case.modality](file, recipe.geometry).sizes}
     is_pinned = len(sizes) == 1 and not free and recipe.peak is None
     graph = builders.build_graph(config, case.modality, list(sizes) if is_pinned else None)
-    graphs = {
-        folder / ("pinned.onnx" if is_pinned else "free.onnx"): mmproj.ProjectionGraph.of(
-            with_whole_clips_peak(graph.hir)
-        )
-    }
+    graphs = {folder / ("pinned.onnx" if is_pinned else "free.onnx"): graph}
     if recipe.join is not None:
         graphs[folder / "join.onnx"] = mmproj.ProjectionGraph.of(recipe.join)
     for path in filterfalse(Path.exists, graphs):

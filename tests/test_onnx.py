@@ -166,8 +166,11 @@ def test_long_clips_in_one_call_each_have_their_own_peak(front, extracted, name)
     fading = np.concatenate([voice(length - 500), voice(9500) / 1000])
     clips = [(fading, 16_000), (voice(length + 50) / 50, 16_000)]
     media, sizes = zip(*(mmproj.graph_inputs(ours.config, "audio", clip) for clip in clips), strict=True)
-    result = opened(extracted(name)[0] / "audio.onnx")(torch.cat(media), np.concatenate(sizes))["embeddings"]
-    assert len(sizes[0]) > 1 and error(result, torch.cat([each.tensor for each in ours.encode_audio(clips)])) < 1e-4
+    media, all_sizes = torch.cat(media), np.concatenate(sizes)
+    wanted = torch.cat([each.tensor for each in ours.encode_audio(clips)])
+    exported = opened(extracted(name)[0] / "audio.onnx")(media, all_sizes)["embeddings"]
+    pinned = mmproj.bind(mmproj.build_audio_projection_graph(ours.config, all_sizes), ours.checkpoint, "cpu", "float32")
+    assert len(sizes[0]) > 1 and error(exported, wanted) < 1e-4 and error(pinned(media), wanted) < 1e-4
 
 
 def followed(example, picture):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from mmproj import GraphError
 from mmproj.hir import Module, ops
 from mmproj.hir.node import OPS, evaluate
+from mmproj.hir.ops.gathers import shared_max
 from mmproj.hir.passes.loops import gather_loops
 from mmproj.runtime import cpu
 from mmproj.runtime.cpu import attention, int8, kernels, onednn
@@ -106,6 +107,7 @@ EXAMPLES |= {
     "gathered_frames": lambda a, b: gathered(EXAMPLES["frames"](a, b)),
     "mirrored_frames": lambda a, b: gathered(framed_mirror(a, b)),
     "max_by_owner": lambda a, b: gathered(EXAMPLES["item_max"](a, b)),
+    "shared_max": lambda a, b: shared_max(EXAMPLES["item_max"](a, b), ops.starts(ops.ones(LENGTHS)) // b),
 }
 ONEDNN = {
     "fused_conv": lambda a, b: kernels.fused_conv(rows(a + 2, b, 2), weight(4, 3, 3, 2), None, b % 2, "gelu"),

@@ -10,6 +10,7 @@ from mmproj.builders.table import encoder_for, family_of
 from mmproj.errors import ConfigError, GraphError
 from mmproj.hir import Module, Node, ProjectionGraph, Role, SizesLike
 from mmproj.hir.passes.inputs import pin_sizes
+from mmproj.hir.passes.peaks import share_peaks
 from mmproj.hir.serial import from_json
 from mmproj.spec.config import GRAPH_FILE, Config, Modality
 
@@ -77,7 +78,7 @@ def build_join_graph(config: Config, modality: Modality) -> ProjectionGraph | No
 
 def build_graph(config: Config, modality: Modality, sizes: SizesLike | None = None) -> ProjectionGraph:
     """One modality's graph over pieces, for any sizes or for these."""
-    hir = build(config, modality).hir
+    hir = share_peaks(build(config, modality).hir)
     return ProjectionGraph.of(hir if sizes is None else pin_sizes(hir, sizes).hir)
 
 

@@ -11,8 +11,6 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.encoding.recipe import recipes_of
 from mmproj.export.description import describe
 from mmproj.export.saving import export_onnx
-from mmproj.hir import Module, ProjectionGraph, Role, ops, rewrite
-from mmproj.hir.ops.gathers import max_by_owner
 from mmproj.prompt.vocabulary import Vocabulary
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect
@@ -25,12 +23,11 @@ def export_front_end(checkpoint: Checkpoint, config: Config, folder: Path, dtype
     """`config` is the checkpoint's, with the caller's options."""
     dialect, described = _dialect(checkpoint), dict[str, Any]()
     for modality, recipe in recipes_of(config).items():
-        hir, join, _ = builders.build(config, modality)
         files = {"file": f"{modality}.onnx"}
-        export_onnx(ProjectionGraph.of(with_whole_clips_peak(hir)), checkpoint, folder / files["file"], dtype)
-        if join is not None:
+        export_onnx(builders.build_graph(config, modality), checkpoint, folder / files["file"], dtype)
+        if (join := builders.build_join_graph(config, modality)) is not None:
             files["join"] = f"{modality}_join.onnx"
-            export_onnx(ProjectionGraph.of(join), checkpoint, folder / files["join"], dtype)
+            export_onnx(join, checkpoint, folder / files["join"], dtype)
         described[modality] = files | describe(recipe, dialect.placeholders.get(modality) if dialect else None)
     whole = {"format": FORMAT, "version": VERSION, "model_type": config.model_type, "modalities": described}
     template = {"chat_template": dialect.template} if dialect and dialect.template else {}
@@ -43,14 +40,3 @@ def _dialect(checkpoint: Checkpoint) -> Dialect | None:
     if dialect_of is None or not any(file in checkpoint.files for file in ("tokenizer.json", "tekken.json")):
         return None
     return dialect_of(checkpoint.config, Vocabulary(checkpoint).spell)
-
-
-def with_whole_clips_peak(hir: Module) -> Module:
-    """In the place of each piece's peak, the largest of its clip's, which `load` finds in a pass of its own."""
-    if hir.sizes is None or not (names := hir.named(Role.PEAK)):
-        return hir
-    # Only a clip's last piece has no context after it.
-    ends_clip = 1 - ops.clamp(ops.narrow(hir.sizes, 1, 2, 1).reshape(-1), high=1)
-    peak, clip = hir.outputs[names[0]], ops.starts(ends_clip)
-    largest = ops.take(max_by_owner(peak, clip + 1, clip), clip)
-    return rewrite(hir, lambda node, args: largest if node is peak else None).hir

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, fx
 from mmproj.errors import GraphError
 from mmproj.hir import Module, Node, Size, SizesLike, Stage, ops
 from mmproj.hir.facts import Dim, static
+from mmproj.hir.ops.gathers import shared_max
 from mmproj.runtime.lowering import Operand
 from mmproj.runtime.target import Target
 
@@ -59,6 +61,7 @@ class Plan:
         self.hir, self.target, self._trained = hir, target, {} if trained is None else trained
         self._per_item = {node.key for node in hir.find(ops.per_item)}
         self._given = {node.key for node in hir.find(ops.given)} - self._trained.keys()
+        self._sharing = [node.operand("groups") for node in hir.find(shared_max)]
         self.lowered, self._operands = target.lower(hir)
         with target.selected():
             arranged = target.arranged(self.lowered)
@@ -79,7 +82,7 @@ class Plan:
     def outputs(self, media: Tensor, sizes: SizesLike | None = None, **given: Tensor) -> dict[str, Tensor]:
         """Every output that was bound, by name."""
         rows = self.hir.read_sizes(sizes)
-        groups = list(batches(rows, lambda size: self.measure(size).footprint, self.target.capacity)) or [[]]
+        groups = self._batches(rows) if rows else [[]]
         lengths = [sum(self.measure(size).media for size in group) for group in groups] if rows else None
         media = self._checked(media, sum(lengths) if lengths else static(self.hir.media.shape[0]))
         if missing := (self._per_item | self._given) ^ given.keys():
@@ -97,6 +100,13 @@ class Plan:
             ]
         joined = results[0] if len(results) == 1 else map(torch.cat, zip(*results, strict=True))
         return dict(zip(self.hir.outputs, joined, strict=True))
+
+    def _batches(self, rows: tuple[Size, ...]) -> list[list[Size]]:
+        """Pieces that share a value stay together, however many they are."""
+        owners = self.hir.layout(self._sharing, rows)[0].tolist() if self._sharing else range(len(rows))
+        wholes = ([rows[at] for at in places] for _, places in groupby(range(len(rows)), key=owners.__getitem__))
+        found = batches(wholes, lambda whole: sum(self.measure(size).footprint for size in whole), self.target.capacity)
+        return [[size for whole in batch for size in whole] for batch in found]
 
     def _checked(self, media: Tensor, rows: int) -> Tensor:
         """The media as packed rows. One picture may come as [height, width, 3]."""

@@ -19,6 +19,12 @@ def max_by_owner(x: Tensor, owners: Tensor, lengths: Tensor) -> Tensor:
     return peaks.scatter_reduce(0, owners, x[..., None].flatten(1).amax(1), "amax")[1:]
 
 
+@op(lambda x, groups: Fact(x.dtype, x.shape))
+def shared_max(x: Tensor, groups: Tensor) -> Tensor:
+    """For each item's number, the largest in its group. Groups count from 0, and a plan keeps each in one batch."""
+    return max_by_owner.run(x, groups + 1, groups)[groups]
+
+
 def _frames_fact(x: Node, origins: Node, lengths: Node, first: Node, size: int, *mirror: Any) -> Fact:
     return Fact(x.dtype, (first.shape[0], size, *x.shape[1:]))
 

@@ -65,7 +65,7 @@ def frames(x: Tensor, lengths: Tensor, counts: Tensor, size: int, hop: int, pad:
         span = max(count - 1, 0) * hop + size
         padded = F.pad(item, (0, 0) * (x.ndim - 1) + (pad, max(span - pad - len(item), 0)))
         windows.append(padded.unfold(0, size, hop)[:count].movedim(-1, 1))
-    return torch.cat(windows)
+    return windows[0] if len(windows) == 1 else torch.cat(windows)  # joining copies each row for each window
 
 
 def _mirror_fact(x: Node, lengths: Node, extended: Node, margin: int) -> Fact:
@@ -91,8 +91,9 @@ def _item_max_fact(x: Node, lengths: Node) -> Fact:
 
 @op(_item_max_fact, host=("lengths",))
 def item_max(x: Tensor, lengths: Tensor) -> Tensor:
-    """Each item's largest element."""
-    return torch.stack([item.amax() for item in x.split(lengths.tolist())])
+    """Each item's largest element, or -inf if it has none."""
+    items = x.split(lengths.tolist())
+    return torch.stack([item.amax() if item.shape[0] else x.new_full((), -torch.inf) for item in items])
 
 
 @op(take.fact)
