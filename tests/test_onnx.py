@@ -5,6 +5,7 @@ import os
 import sys
 from functools import cache
 from itertools import count
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ import torch
 import torch.nn.functional as F
 
 import mmproj
-from mmproj import builders, cli, projectors
+from mmproj import builders, cli, projectors, runtime
 from mmproj.export import export_onnx, saving
 from mmproj.hir import Module, ProjectionGraph, ops, rewrite
 from mmproj.hir.node import OPS, Op, evaluate
@@ -160,7 +161,7 @@ def test_memory_does_not_grow_with_the_square_of_a_batch(exported):
 
 
 @pytest.mark.parametrize("name", [name for name, modality in CASES if modality == "audio"])
-def test_long_clips_in_one_call_each_have_their_own_peak(front, extracted, name):
+def test_long_clips_in_one_call_each_have_their_own_peak(front, extracted, monkeypatch, name):
     """The first one's last piece is quiet, and the second one's may be too short for a token."""
     ours, length = front(name), front(name).pipeline("audio").geometry.length
     fading = np.concatenate([voice(length - 500), voice(9500) / 1000])
@@ -169,8 +170,12 @@ def test_long_clips_in_one_call_each_have_their_own_peak(front, extracted, name)
     media, all_sizes = torch.cat(media), np.concatenate(sizes)
     wanted = torch.cat([each.tensor for each in ours.encode_audio(clips)])
     exported = opened(extracted(name)[0] / "audio.onnx")(media, all_sizes)["embeddings"]
-    pinned = mmproj.bind(mmproj.build_audio_projection_graph(ours.config, all_sizes), ours.checkpoint, "cpu", "float32")
-    assert len(sizes[0]) > 1 and error(exported, wanted) < 1e-4 and error(pinned(media), wanted) < 1e-4
+    assert len(sizes[0]) > 1 and error(exported, wanted) < 1e-4
+
+    monkeypatch.setattr(runtime.cpu.Cpu, "capacity", 1)  # a plan would now like to run each piece alone
+    free, pinned = (builders.build_graph(ours.config, "audio", given) for given in (None, all_sizes))
+    assert error(mmproj.bind(free, ours.checkpoint, "cpu", "float32")(media, all_sizes), wanted) < 1e-4
+    assert error(mmproj.bind(pinned, ours.checkpoint, "cpu", "float32")(media), wanted) < 1e-4
 
 
 def followed(example, picture):
@@ -224,6 +229,19 @@ def test_the_json_is_enough_to_go_from_an_item_to_its_prompt(front, extracted, n
         ids += [own["token"]] * part if isinstance(part, int) else tokenizer.encode(part, add_special_tokens=False).ids
     prompt = front(name).prepare([{"role": "user", "content": [embedding]}]).input_ids.tolist()
     assert any(prompt[start : start + len(ids)] == ids for start in range(len(prompt)))
+
+
+@pytest.mark.parametrize(("name", "modality"), CASES)
+def test_the_json_names_rules_that_the_manual_states(extracted, name, modality):
+    (folder, described), manual = extracted(name), (Path(__file__).parents[1] / "docs/rules.md").read_text()
+    stated = json.loads((folder / "front_end.json").read_text()) | (own := described[modality])
+    for kind in {"cut", "frames", "prompt", "positions"} & {*stated}:
+        assert f"| `{stated[kind]['rule']}` |" in manual.split(f"## `{kind}`")[1].split("\n## ")[0]
+    if own.get("prompt") == {"rule": "rows"}:
+        shapes = {
+            tuple(None if part == each["tokens"] else part for part in each["prompt"]) for each in own["examples"]
+        }
+        assert [shape.count(None) for shape in shapes] == [1]
 
 
 @pytest.mark.parametrize(

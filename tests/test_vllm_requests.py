@@ -62,10 +62,9 @@ def test_the_settings_turn_every_tower_off(tiny, filled, out, capsys):
         mmproj.generate("http://127.0.0.1:1", [], max_new_tokens=3)
 
 
-@pytest.mark.parametrize("name", ["paligemma", "minicpmv4_7"])
-def test_what_vllm_would_get_wrong_is_refused_before_it_is_sent(front, name):
+def test_what_vllm_would_get_wrong_is_refused_before_it_is_sent(front):
     with pytest.raises(mmproj.PromptError, match=r"vLLM.*use for_transformers"):
-        request_for(front(name).prepare(conversations(name)[1]))
+        request_for(front("paligemma").prepare(conversations("paligemma")[1]))
 
 
 def test_a_refused_prompt_takes_its_own_place_among_the_answers(front):

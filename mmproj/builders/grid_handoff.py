@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mmproj.spec.embedding import Embedding
+from mmproj.spec.geometry import Rule, rule
 from mmproj.spec.handoff import Handoff
 
 
@@ -56,6 +57,10 @@ class GridHandoff(Handoff):
             parts.append(following + torch.cartesian_prod(times, torch.arange(rows), torch.arange(columns)).T)
             done, following = run.stop, int(parts[-1].max()) + 1
         return torch.cat([*parts, following + torch.arange(length - done).expand(3, -1)], dim=1)
+
+    @property
+    def rule(self) -> Rule | None:
+        return rule("grid")
 
 
 @dataclass(frozen=True)

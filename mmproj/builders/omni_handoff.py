@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby, islice
 from typing import Any
 
 import torch
@@ -15,16 +15,19 @@ from mmproj.errors import PromptError
 from mmproj.spec.config import Config, Modality
 from mmproj.spec.dialect import Dialect, Placeholder, Speller, Weave
 from mmproj.spec.embedding import Embedding
+from mmproj.spec.geometry import Rule, rule
 
 
 @dataclass(frozen=True)
 class OmniHandoff(GridHandoff):
-    """A family's subclass says how a clip's rows follow from its frames, and in which turns rows are woven."""
+    """A family's subclass says how a clip's rows follow from its frames."""
 
     tables: tuple[str, ...] = "thinker.model.embed_tokens", *GridHandoff.tables
     per_second: float = 25
     """Positions in time, which are also a clip's rows."""
     woven: bool = False
+    seconds_per_turn: float | None = None
+    """With None, each position in time is a turn."""
 
     def frames(self, rows: int) -> int:
         """A count of mel frames that gives that many rows."""
@@ -32,7 +35,15 @@ class OmniHandoff(GridHandoff):
 
     def turns(self, times: Iterable[float]) -> Iterable[float]:
         """From the rising positions in time of an item's rows, the turn of each. In one turn, video goes first."""
-        return times
+        if (length := self.turn_length) is None:
+            return times
+        # The turn moves on by one at the most from row to row, however far the time has.
+        return islice(accumulate(times, lambda turn, time: turn + (time >= (turn + 1) * length), initial=0.0), 1, None)
+
+    @property
+    def turn_length(self) -> int | None:
+        """In positions."""
+        return None if self.seconds_per_turn is None else int(self.per_second * self.seconds_per_turn)
 
     def token_inputs(self, token_types: Tensor) -> dict[str, Tensor]:
         return {}
@@ -57,6 +68,10 @@ class OmniHandoff(GridHandoff):
         """A clip's rows count as text does."""
         self._refuse_woven(each for _, each in runs)
         return super().positions(length, [(run, each) for run, each in runs if each.modality != "audio"])
+
+    @property
+    def rule(self) -> Rule | None:
+        return None if self.woven else rule("grid", per_second=self.per_second)
 
     def vllm_facts(self, embedding: Embedding) -> dict[str, Tensor]:
         self._refuse_woven([embedding])
@@ -99,4 +114,8 @@ def omni_dialect(config: Config, spell: Speller, kind: Callable[..., OmniHandoff
     def weave(video: Embedding, sound: Embedding) -> Weave:
         return [opening + start, *handoff.runs(video, sound), end + closing]
 
-    return Dialect(marks, handoff, weave=weave if woven else None)
+    if not woven:
+        return Dialect(marks, handoff)
+    timing = {"per_second": handoff.per_second, "turn_length": handoff.turn_length}
+    marks["video"] = marks["video"]._replace(rule=rule("woven", start=opening + start, end=end + closing, **timing))
+    return Dialect(marks, handoff, weave=weave)

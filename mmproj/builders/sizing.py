@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from mmproj.builders.layers.patches import resize_filter
 from mmproj.errors import MediaError
 from mmproj.spec.config import Settings
-from mmproj.spec.geometry import Cut, Cutter, Sizing, View
+from mmproj.spec.geometry import Cut, Cutter, Sizing, View, rule
 
 MOST_TILES = 256
 
@@ -67,9 +67,18 @@ def closest_tiling(picture: View, tile: int, choices: Tilings) -> Pair:
 
 
 def tiler(
-    settings: Settings, tile: int, splits: bool, least: int, most: int, choose: Callable[[View, Tilings], Pair]
+    settings: Settings,
+    tile: int,
+    splits: bool,
+    least: int,
+    most: int,
+    choose: Callable[[View, Tilings], Pair],
+    name: str,
 ) -> Cutter:
-    """Stretches a picture over the rows and columns of tiles that `choose` gives, and then over one tile."""
+    """Stretches a picture over the rows and columns of tiles that `choose` gives, and then over one tile.
+
+    `name` is that of the rule.
+    """
     settings.section("size").require(height=tile, width=tile)
     if not least <= most <= MOST_TILES:
         raise settings.refusal("max_patches", f"it must be from {least} to {MOST_TILES}")
@@ -84,7 +93,8 @@ def tiler(
         tiles = picture.resize(rows * tile, columns * tile, filter).tiles(tile)
         return Cut({"tile": tiles, "whole": [whole]}, (rows, columns))
 
-    return Cutter(cut, {"crop_to_patches": splits, "min_patches": least, "max_patches": most, "filter": filter})
+    sizing = {"crop_to_patches": splits, "min_patches": least, "max_patches": most, "filter": filter}
+    return Cutter(cut, sizing, rule(name, side=tile, tilings=choices))
 
 
 def frame_rate(frames: int, duration: float) -> float:

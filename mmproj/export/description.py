@@ -1,6 +1,6 @@
 """What a program needs to know besides the graphs, as plain data: how items are cut, and how they read in a prompt.
 
-A family's rules are Python functions. So each is stated by its settings, and by examples that are worked through it.
+A family's rules are Python functions. So each is named, with its numbers, and shown by examples worked through it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,8 +32,11 @@ def describe(recipe: Recipe, placeholder: Placeholder | None) -> dict[str, Any]:
         described["windows"] = {key: getattr(geometry, key) for key in ("rate", "length", "context", "lookahead")}
     if recipe.modality == "video":
         described |= {"frames_per_piece": geometry.group, "stacked": geometry.stacked}
+        described["frames"], described["cut"] = geometry.rules or (None, None)
+    if recipe.modality == "image":
+        described["cut"] = geometry.rule
     if placeholder is not None:
-        described["token"] = placeholder.token
+        described |= {"token": placeholder.token, "prompt": placeholder.rule}
 
     example_of, cases = _EXAMPLES[recipe.modality]
     described["examples"] = []
@@ -75,7 +78,7 @@ def _steps(cut: Cut) -> dict[str, Any]:
         yield from lineage(view.source) if view.source else ()
         yield view
 
-    views = [view for alike in cut.views.values() for view in alike]
+    views = cut.pieces
     numbers = {view: number for number, view in enumerate(dict.fromkeys(each for v in views for each in lineage(v)))}
     steps = [{"from": numbers[view.source], **_change(view)} for view in numbers if view.source]
     return {"steps": steps, "pieces": [numbers[view] for view in views]}

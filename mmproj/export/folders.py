@@ -30,8 +30,8 @@ def export_front_end(checkpoint: Checkpoint, config: Config, folder: Path, dtype
             export_onnx(join, checkpoint, folder / files["join"], dtype)
         described[modality] = files | describe(recipe, dialect.placeholders.get(modality) if dialect else None)
     whole = {"format": FORMAT, "version": VERSION, "model_type": config.model_type, "modalities": described}
-    template = {"chat_template": dialect.template} if dialect and dialect.template else {}
-    (folder / DESCRIPTION).write_text(json.dumps(whole | template))
+    prompts = {"positions": dialect.handoff.rule, "chat_template": dialect.template} if dialect else {}
+    (folder / DESCRIPTION).write_text(json.dumps(whole | {key: value for key, value in prompts.items() if value}))
 
 
 def _dialect(checkpoint: Checkpoint) -> Dialect | None:

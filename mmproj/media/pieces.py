@@ -55,7 +55,7 @@ def check_tokens(modality: str, tokens: int, features: bool) -> None:
 def _cut(cut_of: Callable[[View], Cut], size: tuple[int, int]) -> tuple[list[View], CutItem]:
     check_size(*size)
     cut = cut_of(View(*size))
-    views = [view for alike in cut.views.values() for view in alike]
+    views = cut.pieces
     roles = [role for role, alike in cut.views.items() for _ in alike]
     for view in views:
         check_view(view)

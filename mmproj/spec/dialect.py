@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, processors
 
 from mmproj.spec.config import Modality
 from mmproj.spec.embedding import Embedding
+from mmproj.spec.geometry import Rule, rule
 from mmproj.spec.handoff import Handoff
 
 Speller = Callable[[int], str]
@@ -18,6 +19,8 @@ Phrase = Sequence[str | int]
 
 Weave = Sequence[str | tuple[Modality, int]]
 """The same for a video together with its sound, so each count says whose rows it is of."""
+
+_ROWS = rule("rows")
 
 
 class Placeholder(NamedTuple):
@@ -34,6 +37,8 @@ class Placeholder(NamedTuple):
     """The published template drops this modality, so its marker is passed to it as text."""
     label: Callable[[int], str] = lambda number: ""
     """What stands before the phrase, from the item's number among the prompt's items of its modality."""
+    rule: Rule = _ROWS
+    """That of the phrase and the label."""
 
 
 @dataclass(frozen=True)

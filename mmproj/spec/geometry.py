@@ -18,6 +18,14 @@ Embeddings that differ in these belong in separate stores, but one model takes t
 """
 
 
+Rule = Mapping[str, Any]
+"""Which of the rules in docs/rules.md a function follows, and its numbers, for programs that cannot call it."""
+
+
+def rule(name: str, **numbers: Any) -> Rule:
+    return {"rule": name, **numbers}
+
+
 @dataclass(frozen=True)
 class View:
     """A picture, or a resized, cropped or padded view of one."""
@@ -69,17 +77,22 @@ class Cut(NamedTuple):
     arrangement: tuple[int, ...] = ()
     """What the family's join is told of this picture, if it has one."""
 
+    @property
+    def pieces(self) -> list[View]:
+        return [view for alike in self.views.values() for view in alike]
+
 
 class Cutter(NamedTuple):
     """How a picture is cut."""
 
     cut: Callable[[View], Cut]
     sizing: Sizing
+    rule: Rule | None = None
 
     @staticmethod
-    def whole(view: Callable[[View], View], sizing: Sizing) -> Cutter:
+    def whole(view: Callable[[View], View], sizing: Sizing, rule: Rule | None = None) -> Cutter:
         """For a model that sees one view of a picture."""
-        return Cutter(lambda picture: Cut({"whole": [view(picture)]}), sizing)
+        return Cutter(lambda picture: Cut({"whole": [view(picture)]}), sizing, rule)
 
 
 class Sampler(NamedTuple):
@@ -94,6 +107,8 @@ class Sampler(NamedTuple):
     """Frames to a piece. The last frame is repeated to fill the last piece."""
     stacked: bool = False
     """No frame is repeated. A piece's frames lie one below another, and its size ends with their count."""
+    rules: tuple[Rule, Rule] | None = None
+    """Those of `pick` and of `view`."""
 
     def cut(self, count: int, frame: View) -> Cut:
         """What is encoded of one of `count` frames."""

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mmproj.spec.config import Modality
 from mmproj.spec.embedding import Embedding
+from mmproj.spec.geometry import Rule, rule
 
 LookUp = Callable[[Sequence[str], Tensor], Tensor]
 """From the names that one of the LM's tables may have, and ids, to those rows of it."""
@@ -64,6 +65,15 @@ class Handoff:
     def positions(self, length: int, runs: Sequence[tuple[range, Embedding]]) -> Tensor:
         """The position ids of a prompt in which these runs of tokens are rows of these items."""
         return torch.arange(length)
+
+    @property
+    def rule(self) -> Rule | None:
+        """That of `positions`. None where it refuses."""
+        return rule("sequence", first=int(self.positions(1, [])))
+
+    def vllm_settings(self) -> dict[str, Any]:
+        """The keywords without which vLLM's model would differ from transformers'."""
+        return {}
 
     def vllm_facts(self, embedding: Embedding) -> dict[str, Tensor]:
         """What vLLM's model must know of one item besides its rows, to give them positions."""

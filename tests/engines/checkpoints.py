@@ -41,7 +41,7 @@ def as_published(name, folder):
         text |= {"conv_dim": text["hidden_size"], "block_dim": text["hidden_size"]}
     if kind == "qwen2_vl":
         config["vision_config"]["in_chans"] = 3
-    if kind.startswith(("qwen3_vl", "qwen3_5")):
+    if kind.startswith(("qwen3_vl", "qwen3_5", "minicpmv4_7")):
         text["rope_parameters"]["mrope_interleaved"] = True
     if kind == "qwen2_5_omni_thinker":
         config["vision_config"]["tokens_per_second"] = config["position_id_per_seconds"]  # vLLM reads the first

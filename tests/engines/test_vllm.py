@@ -32,7 +32,7 @@ GREEDY = {"temperature": 0, "max_tokens": STEPS, "logprobs": 20, "ignore_eos": T
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Their LMs have experts, which have only compiled kernels.
 NOT_RUN = ["qwen3_vl_moe", "qwen3_5_moe", "qwen4_moe", "qwen4_exp", "glm4v_moe", "glm5_next", "llama4"]
-NOT_RUN += ["qwen3_omni_moe", "paligemma", "minicpmv4_7"]  # the last two are refused
+NOT_RUN += ["qwen3_omni_moe", "paligemma"]  # the last is refused
 # vLLM wants room in one step for the longest video of an LM that attends both ways.
 NEEDS = {name: {"max_num_batched_tokens": 2560} for name in ("gemma4_unified", "gemma4_unified-odd", "gemma4-large")}
 # For these, prefix caching counts on the linear attention that `as_published` takes out.

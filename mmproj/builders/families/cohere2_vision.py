@@ -12,7 +12,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, View
+from mmproj.spec.geometry import Cutter, View, rule
 from mmproj.spec.handoff import PiecesHandoff
 
 
@@ -43,7 +43,8 @@ def cutter(config: Config) -> Cutter:
         columns, rows = min(choices, key=misfit)
         return rows, columns
 
-    return tiler(settings, tile, settings.get("crop_to_patches", True), 1, settings.positive("max_patches", 12), choose)
+    splits, most = settings.get("crop_to_patches", True), settings.positive("max_patches", 12)
+    return tiler(settings, tile, splits, 1, most, choose, "fitting_tiles")
 
 
 def _phrase(embedding: Embedding) -> Phrase:
@@ -52,7 +53,8 @@ def _phrase(embedding: Embedding) -> Phrase:
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:
-    return Dialect({"image": Placeholder(token_id(config, "image", 255_036), _phrase)}, PiecesHandoff())
+    image = Placeholder(token_id(config, "image", 255_036), _phrase, rule=rule("cohere"))
+    return Dialect({"image": image}, PiecesHandoff())
 
 
 FAMILY = Family(

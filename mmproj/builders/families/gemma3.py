@@ -14,7 +14,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cut, Cutter, View
+from mmproj.spec.geometry import Cut, Cutter, View, rule
 from mmproj.spec.handoff import Handoff, LookUp
 
 CROP_OPTIONS = ("pan_and_scan_min_crop_size", "pan_and_scan_max_num_crops", "pan_and_scan_min_ratio_to_activate")
@@ -68,7 +68,8 @@ def cutter(config: Config) -> Cutter:
         return Cut({"whole": [square(picture)], "tile": list(map(square, crops))}, (rows, columns))
 
     cropping = dict(zip(CROP_OPTIONS, (smallest, most, ratio), strict=True)) if scanning else {}
-    return Cutter(cut, {"filter": filter, "side": tower.image, "do_pan_and_scan": scanning, **cropping})
+    sizing = {"filter": filter, "side": tower.image, "do_pan_and_scan": scanning, **cropping}
+    return Cutter(cut, sizing, rule("pan_and_scan" if scanning else "stretch", side=tower.image, kept=covered))
 
 
 def scaled(rows: Tensor) -> Tensor:
@@ -102,7 +103,8 @@ def dialect(config: Config, spell: Speller) -> Dialect:
         ]
         return lead_in + [" ", *one] * crops
 
-    return Dialect({"image": Placeholder(token_id(config, "image", 262_144), image, marker=start)}, _Handoff())
+    token, stated = token_id(config, "image", 262_144), rule("gemma3", start=start, end=end)
+    return Dialect({"image": Placeholder(token, image, marker=start, rule=stated)}, _Handoff())
 
 
 FAMILY = Family(

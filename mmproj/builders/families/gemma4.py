@@ -29,7 +29,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Modality, Settings
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller, clock
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, Sampler, Sizing, View, evenly
+from mmproj.spec.geometry import Cutter, Rule, Sampler, Sizing, View, evenly, rule
 from mmproj.spec.handoff import Handoff, LookUp
 from mmproj.spec.stock import Stock
 
@@ -95,7 +95,7 @@ def project(config: Config, g: Builder, x: Node, settings: Settings, prefix: str
     return linear(ops.rms_norm(x, eps), g.weights(prefix)["embedding_projection"], lm_width(config, 2304), bias=False)
 
 
-def _fitter(config: Config, settings: Settings, default_budget: int) -> tuple[Callable[[View], View], Sizing]:
+def _fitter(config: Config, settings: Settings, default_budget: int) -> tuple[Callable[[View], View], Sizing, Rule]:
     """Scale a picture, up or down, to the most whole tokens within the budget."""
     tower = config.model.section("vision_config")
     patch, pool = tower.positive("patch_size", 16), tower.positive("pooling_kernel_size", 3)
@@ -111,7 +111,7 @@ def _fitter(config: Config, settings: Settings, default_budget: int) -> tuple[Ca
             rows, columns = (strip, 1) if rows else (1, strip)
         return picture.resize(rows * token, columns * token, filter)
 
-    return fit, {"max_soft_tokens": budget, "filter": filter}
+    return fit, {"max_soft_tokens": budget, "filter": filter}, rule("budget", unit=token)
 
 
 def cutter(config: Config) -> Cutter:
@@ -119,9 +119,10 @@ def cutter(config: Config) -> Cutter:
 
 
 def sampler(config: Config) -> Sampler:
-    (fit, sizing), most = _fitter(config, config.video, 70), config.video.positive("num_frames", 32)
+    (fit, sizing, fit_rule), most = _fitter(config, config.video, 70), config.video.positive("num_frames", 32)
     config.video.require(do_sample_frames=True, fps=None)
-    return Sampler(lambda frames, _: evenly(most, frames), lambda frame, _: fit(frame), {**sizing, "num_frames": most})
+    sizing, rules = {**sizing, "num_frames": most}, (rule("evenly"), fit_rule)
+    return Sampler(lambda frames, _: evenly(most, frames), lambda frame, _: fit(frame), sizing, rules=rules)
 
 
 @dataclass(frozen=True)
@@ -165,7 +166,9 @@ def dialect(config: Config, spell: Speller) -> Dialect:
 
     placeholders = {
         "image": Placeholder(token("image", 258_880), lambda image: [start, len(image), end]),
-        "video": Placeholder(token("video", 258_884), video, marker="<|video|>"),
+        "video": Placeholder(
+            token("video", 258_884), video, marker="<|video|>", rule=rule("gemma4_video", start=start, end=end)
+        ),
         "audio": Placeholder(token("audio", 258_881), audio),
     }
     text = config.model.section("text_config")

@@ -18,7 +18,7 @@ from mmproj.hir import Node
 from mmproj.spec.config import Config, Modality
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, Sampler, Sizing, View
+from mmproj.spec.geometry import Cutter, Sampler, Sizing, View, rule
 from mmproj.spec.stock import Stock
 
 _tower = partial(QwenVit, default_patch=14)
@@ -39,8 +39,8 @@ def _resizer(tower: QwenVit, most: int) -> tuple[Callable[[View, int], View], Si
 
 
 def cutter(config: Config) -> Cutter:
-    view, area = _resizer(_tower(config, video=False), 15_000 * 28**2)
-    return Cutter.whole(lambda picture: view(picture, 1), area)
+    view, area = _resizer(tower := _tower(config, video=False), 15_000 * 28**2)
+    return Cutter.whole(lambda picture: view(picture, 1), area, tower.together_rule)
 
 
 def _is_4_6(config: Config) -> bool:
@@ -70,10 +70,11 @@ def sampler(config: Config) -> Sampler:
     if _is_4_6(config):
         if "fps" in settings.options:
             raise settings.refusal("fps", "this checkpoint's processor chooses the rate by a video's length")
-        return Sampler(partial(_by_length, tower.group), view, {**area, "fps": "by length"}, tower.group)
+        rules = rule("by_length"), tower.together_rule
+        return Sampler(partial(_by_length, tower.group), view, {**area, "fps": "by length"}, tower.group, rules=rules)
     rate, longest = settings.positive("fps", 2.0), settings.positive("max_duration", 300.0)
-    pace = {"fps": rate, "max_duration": longest}
-    return Sampler(partial(_at_rate, rate, longest), view, {**area, **pace}, tower.group)
+    pace, rules = {"fps": rate, "max_duration": longest}, (rule("at_rate"), tower.together_rule)
+    return Sampler(partial(_at_rate, rate, longest), view, {**area, **pace}, tower.group, rules=rules)
 
 
 def _by_length(group: int, frames: int, duration: float) -> list[int]:
@@ -113,9 +114,10 @@ def placeholders(
         pairs = zip(embedding.pieces, embedding.times[::2], strict=False)
         return [part for piece, time in pairs for part in (start, piece.tokens, end + stamp(time))]
 
+    stated = rule("glm_video", opening=opening, start=start, end=end, closing=closing, stamp=stamp(0))
     return {
         "image": Placeholder(token, delimiters=(start, end)),
-        "video": Placeholder(token, video, marker="<|video|>", delimiters=(opening, closing)),
+        "video": Placeholder(token, video, marker="<|video|>", delimiters=(opening, closing), rule=stated),
     }
 
 

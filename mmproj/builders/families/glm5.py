@@ -15,7 +15,7 @@ from mmproj.errors import MediaError
 from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Speller
-from mmproj.spec.geometry import Cutter, Sampler, Sizing, View
+from mmproj.spec.geometry import Cutter, Rule, Sampler, Sizing, View, rule
 from mmproj.spec.handoff import Handoff
 
 OPTIONS = "min_image_tokens", "max_image_tokens"
@@ -27,7 +27,7 @@ def vision(config: Config, g: Builder, video: bool = False) -> Node:
     return tower.with_normed_heads(lambda width: settings.positive("projection_intermediate_size", 10_240))
 
 
-def _resizer(tower: QwenVit, most: int) -> tuple[Callable[[View, int], View], Sizing]:
+def _resizer(tower: QwenVit, most: int) -> tuple[Callable[[View, int], View], Sizing, Rule]:
     """The bounds are on the tokens of all pieces together."""
     settings, filter = tower.processor, resize_filter(tower.processor, 3)
     settings.require(patch_expand_factor=1)
@@ -58,24 +58,25 @@ def _resizer(tower: QwenVit, most: int) -> tuple[Callable[[View, int], View], Si
         content = max(min(int(height * scale), rows), 1), max(min(int(width * scale), columns), 1)
         return picture.resize(*content, filter).pad(rows, columns, centred=False)
 
-    return view, {OPTIONS[0]: least, OPTIONS[1]: most, "filter": filter}
+    return view, {OPTIONS[0]: least, OPTIONS[1]: most, "filter": filter}, rule("padded", unit=token, group=tower.group)
 
 
 def cutter(config: Config) -> Cutter:
-    view, bounds = _resizer(QwenVit(config, False, 14), 8000)
-    return Cutter.whole(lambda picture: view(picture, 1), bounds)
+    view, bounds, view_rule = _resizer(QwenVit(config, False, 14), 8000)
+    return Cutter.whole(lambda picture: view(picture, 1), bounds, view_rule)
 
 
 def sampler(config: Config) -> Sampler:
     settings, tower = config.video, QwenVit(config, True, 14)
     settings.require(do_sample_frames=True, max_duration=0)
-    view, bounds = _resizer(tower, 240_000)
+    view, bounds, view_rule = _resizer(tower, 240_000)
     rate, most = settings.positive("fps", 2.0), settings.positive("max_frames", 2048)
 
     def pick(frames: int, duration: float) -> list[int]:
         return paced(frames, duration, rate, min(int(duration * rate), most))
 
-    return Sampler(pick, view, {**bounds, "fps": rate, "max_frames": most}, tower.group)
+    sizing = {**bounds, "fps": rate, "max_frames": most}
+    return Sampler(pick, view, sizing, tower.group, rules=(rule("paced"), view_rule))
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:

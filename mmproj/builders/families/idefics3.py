@@ -20,7 +20,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller, clock
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cut, Cutter, Sampler, View
+from mmproj.spec.geometry import Cut, Cutter, Sampler, View, rule
 from mmproj.spec.handoff import PiecesHandoff
 
 LONGEST_EDGE = 4096
@@ -98,9 +98,8 @@ def cutter(config: Config) -> Cutter:
             return Cut({"whole": [whole]})
         return Cut({"tile": picture.tiles(tile, covered), "whole": [whole]}, (rows, columns))
 
-    return Cutter(
-        cut, {"size": {"longest_edge": edge}, "do_image_splitting": splitting, "side": tile, "filter": filter}
-    )
+    sizing = {"size": {"longest_edge": edge}, "do_image_splitting": splitting, "side": tile, "filter": filter}
+    return Cutter(cut, sizing, rule("scaled", edge=edge, kept=covered))
 
 
 def sampler(config: Config) -> Sampler:
@@ -123,7 +122,8 @@ def sampler(config: Config) -> Sampler:
     def view(frame: View, count: int) -> View:
         return _scaled(frame, edge, filter).resize(tile, tile, filter).crop(0, 0, covered, covered)
 
-    return Sampler(pick, view, {"fps": rate, "num_frames": most, "longest_edge": edge, "side": tile, "filter": filter})
+    sizing = {"fps": rate, "num_frames": most, "longest_edge": edge, "side": tile, "filter": filter}
+    return Sampler(pick, view, sizing, rules=(rule("trimmed"), rule("scaled", edge=edge, kept=covered)))
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:
@@ -147,9 +147,9 @@ def dialect(config: Config, spell: Speller) -> Dialect:
         return [*parts, "\n\n"]
 
     token = token_id(config, "image", 128_257)
-    in_frames = Placeholder(token, video, marker="<video>", as_text=True)
+    in_frames = Placeholder(token, video, marker="<video>", as_text=True, rule=rule("smolvlm_video"))
     return Dialect(
-        {"image": Placeholder(token, image), "video": in_frames},
+        {"image": Placeholder(token, image, rule=rule("idefics")), "video": in_frames},
         PiecesHandoff(("model.text_model.embed_tokens",), sglang_takes_rows=True),
         adjust_tokenizer=_as_gpt2 if config.model_type == "idefics3" else None,
     )

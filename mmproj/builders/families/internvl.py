@@ -24,13 +24,13 @@ from mmproj.builders.layers import (
 )
 from mmproj.builders.layers.blocks import Layer
 from mmproj.builders.layers.patches import CLIP_MEAN, CLIP_STD, resize_filter
-from mmproj.builders.sizing import closest_tiling, tiler
+from mmproj.builders.sizing import Pair, Tilings, closest_tiling, tiler
 from mmproj.builders.towers.vit import Vit, tapped_depths
 from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, Sampler
+from mmproj.spec.geometry import Cutter, Sampler, View, rule
 from mmproj.spec.handoff import PiecesHandoff
 from mmproj.spec.stock import Stock
 
@@ -91,9 +91,11 @@ def _splits(config: Config) -> bool:
 def cutter(config: Config) -> Cutter:
     settings, tile = config.image, _tower(config).image
     least, most = settings.positive("min_patches", 1), settings.positive("max_patches", 12)
-    return tiler(
-        settings, tile, _splits(config), least, most, lambda picture, choices: closest_tiling(picture, tile, choices)
-    )
+
+    def choose(picture: View, choices: Tilings) -> Pair:
+        return closest_tiling(picture, tile, choices)
+
+    return tiler(settings, tile, _splits(config), least, most, choose, "closest_tiles")
 
 
 def sampler(config: Config) -> Sampler:
@@ -109,7 +111,8 @@ def sampler(config: Config) -> Sampler:
         step = frames / min(most, frames)
         return [int(np.float32(step / 2 + number * step)) for number in range(min(most, frames))]
 
-    return Sampler(pick, lambda frame, count: frame.resize(tile, tile, filter), {"num_frames": most, "filter": filter})
+    sizing, rules = {"num_frames": most, "filter": filter}, (rule("middles"), rule("stretch", side=tile, kept=tile))
+    return Sampler(pick, lambda frame, count: frame.resize(tile, tile, filter), sizing, rules=rules)
 
 
 class _Stock(Stock):
@@ -129,7 +132,8 @@ def dialect(config: Config, spell: Speller) -> Dialect:
 
     token = token_id(config, "image", 151_667)
     image = Placeholder(token, lambda embedding: ["<img>", len(embedding), "</img>"])
-    return Dialect({"image": image, "video": Placeholder(token, video, marker="<video>")}, PiecesHandoff())
+    numbered = Placeholder(token, video, marker="<video>", rule=rule("internvl_video"))
+    return Dialect({"image": image, "video": numbered}, PiecesHandoff())
 
 
 FAMILY = Family(

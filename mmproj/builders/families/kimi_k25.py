@@ -32,7 +32,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, Sampler, Sizing, View, evenly
+from mmproj.spec.geometry import Cutter, Rule, Sampler, Sizing, View, evenly, rule
 from mmproj.spec.handoff import Handoff
 
 
@@ -110,7 +110,9 @@ def _mean_frame(x: Node, patches: Patches, most: int) -> Node:
     return sum(others, first)
 
 
-def _resizer(config: Config, settings: Settings, limit_key: str, most: int) -> tuple[Callable[[View], View], Sizing]:
+def _resizer(
+    config: Config, settings: Settings, limit_key: str, most: int
+) -> tuple[Callable[[View], View], Sizing, Rule]:
     (patch, merge, frames), published = _grid(config), settings.section("media_proc_cfg")
     settings.require(patch_size=patch, merge_size=merge, temporal_patch_size=frames)
     published.require(image_mean=[0.5] * 3, image_std=[0.5] * 3, fixed_output_tokens=None)
@@ -127,7 +129,8 @@ def _resizer(config: Config, settings: Settings, limit_key: str, most: int) -> t
             height + -height % token, width + -width % token, centred=False
         )
 
-    return view, {"max_patches": most, "patches_across": across, "filter": filter}
+    sizing = {"max_patches": most, "patches_across": across, "filter": filter}
+    return view, sizing, rule("patch_limit", patch=patch, unit=patch * merge)
 
 
 def cutter(config: Config) -> Cutter:
@@ -135,7 +138,8 @@ def cutter(config: Config) -> Cutter:
 
 
 def sampler(config: Config) -> Sampler:
-    settings, (view, bounds) = config.video, _resizer(config, config.video, "in_patch_limit_each_frame", 4096)
+    settings = config.video
+    view, bounds, view_rule = _resizer(config, settings, "in_patch_limit_each_frame", 4096)
     settings.require(do_sample_frames=True, num_frames=None)
     rate = settings.positive("fps", settings.section("media_proc_cfg").positive("sample_fps", 2.0))
     return Sampler(
@@ -144,6 +148,7 @@ def sampler(config: Config) -> Sampler:
         {**bounds, "fps": rate},
         _grid(config)[2],
         stacked=True,
+        rules=(rule("evenly"), view_rule),
     )
 
 
@@ -161,7 +166,7 @@ def dialect(config: Config, spell: Speller) -> Dialect:
     marker = config.model.get("video_placeholder", "<|kimi_k25_video_placeholder|>")
     placeholders = {
         "image": Placeholder(image, delimiters=(opening.format("image"), end)),
-        "video": Placeholder(token_id(config, "video", 163_840), video, marker),
+        "video": Placeholder(token_id(config, "video", 163_840), video, marker, rule=rule("kimi_video")),
     }
     return Dialect(placeholders, Handoff())
 

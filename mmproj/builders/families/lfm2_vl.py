@@ -1,6 +1,7 @@
 """LFM2-VL: SigLIP 2 on a picture at its own shape, after tiles if it is large, with blocks of patches joined."""
 
 import math
+from typing import Any
 
 from mmproj.builders.builder import Builder
 from mmproj.builders.family import Encoder, Family, lm_width, token_id
@@ -13,7 +14,7 @@ from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller, add_nothing
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cut, Cutter, View
+from mmproj.spec.geometry import Cut, Cutter, View, rule
 from mmproj.spec.handoff import Handoff
 
 OPTIONS = "do_image_splitting", "use_thumbnail", "min_tiles", "max_tiles", "min_image_tokens", "max_image_tokens"
@@ -66,20 +67,22 @@ def cutter(config: Config) -> Cutter:
     if tile % token:
         raise settings.refusal("tile_size", f"it must be a multiple of {token}")
     least, most = (count * token**2 for count in tokens)
+    choices = list(set(tilings(*tiles))) if splitting else []  # ties break in a set's order
 
     def cut(picture: View) -> Cut:
         whole = picture.resize(*within_area(picture.size, token, least, most, fewest=1), filter)
         area = math.prod(max(round(side / token) * token, vit.patch) for side in picture.size)
         if not splitting or tiles == (1, 1) or area <= most * tolerance:
             return Cut({"whole": [whole]})
-        rows, columns = closest_tiling(picture, tile, set(tilings(*tiles)))  # ties break in a set's order
+        rows, columns = closest_tiling(picture, tile, choices)
         views = picture.resize(rows * tile, columns * tile, filter).tiles(tile)
         if len(views) == 1:
             return Cut({"whole": views})
         return Cut({"tile": views, "whole": [whole] * has_thumbnail}, (rows, columns))
 
-    sizing = dict(zip(OPTIONS, (splitting, has_thumbnail, *tiles, *tokens), strict=True))
-    return Cutter(cut, sizing | {"tile_size": tile, "max_pixels_tolerance": tolerance, "filter": filter})
+    sizing: dict[str, Any] = dict(zip(OPTIONS, (splitting, has_thumbnail, *tiles, *tokens), strict=True))
+    sizing |= {"tile_size": tile, "max_pixels_tolerance": tolerance, "filter": filter}
+    return Cutter(cut, sizing, rule("area_or_tiles", unit=token, patch=vit.patch, tilings=choices))
 
 
 def _phrase(embedding: Embedding) -> Phrase:
@@ -94,9 +97,8 @@ def _phrase(embedding: Embedding) -> Phrase:
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:
-    return Dialect(
-        {"image": Placeholder(token_id(config, "image", 396), _phrase)}, Handoff(), adjust_tokenizer=add_nothing
-    )
+    image = Placeholder(token_id(config, "image", 396), _phrase, rule=rule("lfm2"))
+    return Dialect({"image": image}, Handoff(), adjust_tokenizer=add_nothing)
 
 
 FAMILY = Family(

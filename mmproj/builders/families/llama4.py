@@ -28,7 +28,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cut, Cutter, View
+from mmproj.spec.geometry import Cut, Cutter, View, rule
 from mmproj.spec.handoff import PiecesHandoff
 
 OPTIONS = "max_patches", "resize_to_max_canvas"
@@ -113,7 +113,8 @@ def cutter(config: Config) -> Cutter:
             {"tile": tiles, "whole": [picture.resize(tile, tile, filter)]}, (canvas[0] // tile, canvas[1] // tile)
         )
 
-    return Cutter(cut, {OPTIONS[0]: most, OPTIONS[1]: fills, "filter": filter})
+    sizing = {OPTIONS[0]: most, OPTIONS[1]: fills, "filter": filter}
+    return Cutter(cut, sizing, rule("canvas", side=tile, canvases=canvases))
 
 
 def _phrase(embedding: Embedding) -> Phrase:
@@ -124,7 +125,8 @@ def _phrase(embedding: Embedding) -> Phrase:
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:
-    return Dialect({"image": Placeholder(token_id(config, "image", 200_092), _phrase, "<|image|>")}, PiecesHandoff())
+    image = Placeholder(token_id(config, "image", 200_092), _phrase, "<|image|>", rule=rule("llama4"))
+    return Dialect({"image": image}, PiecesHandoff())
 
 
 FAMILY = Family(("llama4",), image=Encoder(vision, cutter, "vision_config", OPTIONS), dialect=dialect)

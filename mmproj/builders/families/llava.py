@@ -15,7 +15,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, View
+from mmproj.spec.geometry import Cutter, View, rule
 from mmproj.spec.handoff import Handoff
 
 CLIP, SIGLIP = "clip_vision_model", "siglip_vision_model"
@@ -75,7 +75,7 @@ def cutter(config: Config) -> Cutter:
         height, width = (int(side * edge / min(picture.size)) for edge in picture.size)
         return picture.resize(height, width, filter).crop((height - side) // 2, (width - side) // 2, side, side)
 
-    return Cutter.whole(centre, {"filter": filter})
+    return Cutter.whole(centre, {"filter": filter}, rule("centre", side=side))
 
 
 class _Handoff(Handoff):

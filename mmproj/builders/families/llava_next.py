@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,7 +16,7 @@ from mmproj.builders.towers.vit import SPELLINGS, Vit
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Placeholder, Speller
-from mmproj.spec.geometry import Cut, Cutter, View
+from mmproj.spec.geometry import Cut, Cutter, Rule, View, rule
 from mmproj.spec.handoff import Handoff
 
 Sides = tuple[int, int]
@@ -71,7 +71,12 @@ class AnyResolution(NamedTuple):
             grid = height // tile, width // tile
             return Cut({"whole": [thumbnail(picture)], "tile": tiles}, grid, self._arrangement(picture, *grid))
 
-        return Cutter(cut, {"canvases": list(map(list, self.canvases)), "most_tiles": self.most, "filter": filter})
+        sizing = {"canvases": list(map(list, self.canvases)), "most_tiles": self.most, "filter": filter}
+        return Cutter(cut, sizing, self.rule("any_resolution", across=self.vit.side))
+
+    def rule(self, name: str, **numbers: Any) -> Rule:
+        """One that makes tiles of this tower's size."""
+        return rule(name, side=self.vit.image, kept=self.vit.side * self.vit.patch, **numbers)
 
     def _arrangement(self, picture: View, rows: int, columns: int) -> Arrangement:
         height, width, top, left = rows * self.vit.side, columns * self.vit.side, 0, 0

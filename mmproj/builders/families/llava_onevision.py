@@ -18,7 +18,7 @@ from mmproj.builders.towers.vit import SPELLINGS
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Modality
 from mmproj.spec.dialect import Dialect, Placeholder, Speller
-from mmproj.spec.geometry import Cut, Cutter, Sampler, View, evenly
+from mmproj.spec.geometry import Cut, Cutter, Sampler, View, evenly, rule
 from mmproj.spec.handoff import Handoff
 from mmproj.spec.stock import Stock
 
@@ -52,7 +52,7 @@ def cutter(config: Config) -> Cutter:
         square = picture.pad(max(picture.size), max(picture.size), fill)
         return Cut({"whole": [thumbnail(square)]}, arrangement=Arrangement())
 
-    return Cutter(cut, {"do_image_splitting": False, "filter": filter})
+    return Cutter(cut, {"do_image_splitting": False, "filter": filter}, tiling.rule("square", fill=fill))
 
 
 def frames(config: Config, g: Builder) -> Node:
@@ -80,6 +80,7 @@ def sampler(config: Config) -> Sampler:
         lambda frames, duration: evenly(count, frames),
         lambda frame, picked: thumbnail(frame),
         {"num_frames": count, "filter": filter},
+        rules=(rule("evenly"), _tiling(config).rule("stretch")),
     )
 
 

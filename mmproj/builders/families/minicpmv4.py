@@ -22,7 +22,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cut, Cutter, PieceRole, Sampler, Sizing, View
+from mmproj.spec.geometry import Cut, Cutter, PieceRole, Rule, Sampler, Sizing, View, rule
 from mmproj.spec.handoff import Handoff
 from mmproj.spec.stock import Stock
 
@@ -93,7 +93,7 @@ def _declare_features(g: Builder, x: Node, patches: Patches) -> None:
     g.features(in_raster_order(x, x.lengths, columns, row, column), grid_of(rows, columns))
 
 
-def _slicer(config: Config, settings: Settings, role: PieceRole) -> tuple[Callable[[View], Cut], Sizing]:
+def _slicer(config: Config, settings: Settings, role: PieceRole) -> tuple[Callable[[View], Cut], Sizing, Rule]:
     patch, filter = _tower(config).patch, resize_filter(settings, 3)
     settings.require(patch_size=patch)
     slices, most = settings.get(OPTIONS[0], True), settings.positive(OPTIONS[1], 9)
@@ -121,7 +121,7 @@ def _slicer(config: Config, settings: Settings, role: PieceRole) -> tuple[Callab
         tiles = picture.resize(rows * height, columns * width, filter).divided(rows, columns)
         return Cut({role: [whole], "tile": tiles}, (rows, columns))
 
-    return cut, {OPTIONS[0]: slices, OPTIONS[1]: most, OPTIONS[2]: scale, "filter": filter}
+    return cut, {OPTIONS[0]: slices, OPTIONS[1]: most, OPTIONS[2]: scale, "filter": filter}, rule("slices", unit=token)
 
 
 def _multiple(length: int, step: int) -> int:
@@ -133,7 +133,7 @@ def cutter(config: Config) -> Cutter:
 
 
 def sampler(config: Config) -> Sampler:
-    settings, (cut, slicing) = config.video, _slicer(config, config.video, "frame")
+    settings, (cut, slicing, cut_rule) = config.video, _slicer(config, config.video, "frame")
     settings.require(do_sample_frames=True, stack_frames=1)
     most = settings.positive("max_num_frames", 128)
 
@@ -146,7 +146,8 @@ def sampler(config: Config) -> Sampler:
             ]
         return sorted({min(int(time * frame_rate(frames, duration)), frames - 1) for time in times})
 
-    return Sampler(pick, lambda frame, count: cut(frame), {**slicing, "max_num_frames": most})
+    sizing = {**slicing, "max_num_frames": most}
+    return Sampler(pick, lambda frame, count: cut(frame), sizing, rules=(rule("each_second"), cut_rule))
 
 
 class _Stock(Stock):
@@ -186,8 +187,17 @@ class _CanvasHandoff(Handoff):
     def positions(self, length: int, runs: Sequence[tuple[range, Embedding]]) -> NoReturn:
         raise PromptError("this model works out its positions from the prompt's ids; use for_transformers()")
 
-    def vllm_facts(self, embedding: Embedding) -> NoReturn:
-        raise PromptError("mmproj cannot give vLLM this model's positions; use for_transformers()")
+    @property
+    def rule(self) -> None:
+        return None
+
+    def vllm_settings(self) -> dict[str, Any]:
+        """transformers always lays out the canvas, and vLLM only if the config says so."""
+        return {"hf_overrides": {"uses_mrope_canvas": True}}
+
+    def vllm_facts(self, embedding: Embedding) -> dict[str, Tensor]:
+        (sizes,) = self.item_inputs([embedding]).values()
+        return {"video_" * (embedding.modality == "video") + "tgt_sizes": sizes}
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:
@@ -195,7 +205,9 @@ def dialect(config: Config, spell: Speller) -> Dialect:
 
     def placeholder(name: str, default: int, numbered: bool) -> Placeholder:
         label = ("<image_id>{}</image_id>" if numbered else "").format
-        return Placeholder(token_id(config, name, default), _phrase, label=label)
+        return Placeholder(
+            token_id(config, name, default), _phrase, label=label, rule=rule("minicpm", numbered=numbered)
+        )
 
     image, video = placeholder("image", 248_056, numbered), placeholder("video", 248_057, numbered and not is_4_7)
     merge = config.model.choice("downsample_mode", "16x", _MERGES)

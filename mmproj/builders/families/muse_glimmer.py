@@ -20,7 +20,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config, Settings
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, Sampler, Sizing, View
+from mmproj.spec.geometry import Cutter, Rule, Sampler, Sizing, View, rule
 from mmproj.spec.handoff import Handoff, LookUp
 
 
@@ -96,7 +96,7 @@ def _projected(config: Config, g: Builder, x: Node) -> Node:
     return ops.rms_norm(x, _token_eps(config))
 
 
-def _resizer(config: Config, settings: Settings, key: str, most: int) -> tuple[Callable[[View], View], Sizing]:
+def _resizer(config: Config, settings: Settings, key: str, most: int) -> tuple[Callable[[View], View], Sizing, Rule]:
     (patch, merge, group), most, filter = _grid(config), settings.positive(key, most), resize_filter(settings, 1)
     settings.require(patch_size=patch, merge_size=merge, temporal_patch_size=group)
     token = patch * merge
@@ -114,7 +114,7 @@ def _resizer(config: Config, settings: Settings, key: str, most: int) -> tuple[C
         best = min(fitting, key=lambda each: abs(each[0] / each[1] - picture.height / picture.width), default=nearest)
         return picture.resize(best[0] * token, best[1] * token, filter)
 
-    return view, {key: most, "filter": filter}
+    return view, {key: most, "filter": filter}, rule("nearest_shape", unit=token, most=most)
 
 
 def cutter(config: Config) -> Cutter:
@@ -122,7 +122,8 @@ def cutter(config: Config) -> Cutter:
 
 
 def sampler(config: Config) -> Sampler:
-    settings, (view, bounds) = config.video, _resizer(config, config.video, "max_video_frame_tokens", 144)
+    settings = config.video
+    view, bounds, view_rule = _resizer(config, settings, "max_video_frame_tokens", 144)
     settings.require(do_sample_frames=True, frame_timestamp_format="Time: {timestamp:.1f}s")
     rate, most, group = settings.positive("fps", 2.0), settings.positive("num_frames", 96), _grid(config)[2]
 
@@ -130,7 +131,8 @@ def sampler(config: Config) -> Sampler:
         count = max(min(int(frames * rate / frame_rate(frames, duration)), most, frames) // group, 1) * group
         return torch.linspace(0, frames - 1, min(count, frames), dtype=torch.float32, device="cpu").long().tolist()
 
-    return Sampler(pick, lambda frame, count: view(frame), {**bounds, "fps": rate, "num_frames": most}, group)
+    sizing, rules = {**bounds, "fps": rate, "num_frames": most}, (rule("grouped_end_to_end"), view_rule)
+    return Sampler(pick, lambda frame, count: view(frame), sizing, group, rules=rules)
 
 
 @dataclass(frozen=True)
@@ -152,8 +154,8 @@ def dialect(config: Config, spell: Speller) -> Dialect:
     image = Placeholder(
         token_id(config, "image", 200_092), lambda rows: ["<|image_start|>", len(rows), "<|image_end|>"]
     )
-    placeholders = {"image": image, "video": Placeholder(token_id(config, "video", 200_091), video)}
-    return Dialect(placeholders, _Handoff(eps=_token_eps(config)))
+    timed = Placeholder(token_id(config, "video", 200_091), video, rule=rule("muse_video"))
+    return Dialect({"image": image, "video": timed}, _Handoff(eps=_token_eps(config)))
 
 
 FAMILY = Family(

@@ -12,7 +12,7 @@ from mmproj.builders.towers.vit import Vit
 from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Placeholder, Speller
-from mmproj.spec.geometry import Cutter, View
+from mmproj.spec.geometry import Cutter, View, rule
 
 
 def _tower(config: Config) -> tuple[Vit, int]:
@@ -53,7 +53,7 @@ def cutter(config: Config) -> Cutter:
             height, width = round(height * token / width), token
         return fit(picture, (height, width), 1)
 
-    return Cutter.whole(view, area)
+    return Cutter.whole(view, area, rule("enlarged_area", unit=token))
 
 
 def dialect(config: Config, spell: Speller) -> Dialect:

@@ -17,7 +17,7 @@ from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Placeholder, Speller, add_nothing
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter
+from mmproj.spec.geometry import Cutter, rule
 from mmproj.spec.handoff import LookUp, PiecesHandoff
 
 
@@ -34,7 +34,9 @@ def cutter(config: Config) -> Cutter:
     config.image.section("size").require(height=vit.image, width=vit.image)
     covered = vit.side * vit.patch
     return Cutter.whole(
-        lambda picture: picture.resize(vit.image, vit.image, filter).crop(0, 0, covered, covered), {"filter": filter}
+        lambda picture: picture.resize(vit.image, vit.image, filter).crop(0, 0, covered, covered),
+        {"filter": filter},
+        rule("stretch", side=vit.image, kept=covered),
     )
 
 

@@ -24,7 +24,7 @@ from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, View
+from mmproj.spec.geometry import Cutter, View, rule
 from mmproj.spec.handoff import Handoff
 from mmproj.spec.stock import Stock
 
@@ -108,7 +108,7 @@ def cutter(config: Config) -> Cutter:
         height, width = (max(math.ceil(math.floor(side / excess) / token), 1) * token for side in picture.size)
         return picture.resize(height, width, filter)
 
-    return Cutter.whole(view, {"size": {"longest_edge": edge}, "filter": filter})
+    return Cutter.whole(view, {"size": {"longest_edge": edge}, "filter": filter}, rule("longest_edge", unit=token))
 
 
 class _Stock(Stock):
@@ -127,7 +127,8 @@ def in_lines(config: Config, spell: Speller) -> Dialect:
         line: Phrase = [whole.columns, line_end]
         return [*(part for _ in range(whole.rows - 1) for part in line), whole.columns, end]
 
-    return Dialect({"image": Placeholder(token_id(config, "image", 10), phrase)}, Handoff())
+    image = Placeholder(token_id(config, "image", 10), phrase, rule=rule("lines", line_end=line_end, end=end))
+    return Dialect({"image": image}, Handoff())
 
 
 def in_one_run(config: Config, spell: Speller) -> Dialect:

@@ -17,7 +17,7 @@ from mmproj.hir import Node
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Cutter, Sampler, evenly
+from mmproj.spec.geometry import Cutter, Rule, Sampler, evenly, rule
 
 _tower = partial(QwenVit, default_patch=14)
 
@@ -80,7 +80,8 @@ def sampler(config: Config, default_patch: int = 14) -> Sampler:
             return range(frames)
         return evenly(int(frame_count(frames, duration) // tower.group) * tower.group or frames, frames)
 
-    return Sampler(pick, lambda frame, count: fit(frame, frame.size, 1), {**area, **pace}, tower.group)
+    rules = rule("grouped"), rule("area", unit=tower.patch * tower.merge)
+    return Sampler(pick, lambda frame, count: fit(frame, frame.size, 1), {**area, **pace}, tower.group, rules=rules)
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,10 @@ class _TimedHandoff(QwenHandoff):
     def time_positions(self, embedding: Embedding, pieces: int) -> Tensor:
         step = self.per_second * self._seconds([embedding]) if embedding.modality == "video" else 1
         return (torch.arange(pieces) * step).long()
+
+    @property
+    def rule(self) -> Rule:
+        return rule("grid", per_second=self.per_second)
 
     def sglang_images(self, embeddings: Sequence[Embedding]) -> dict[str, Tensor]:
         return {"feature": torch.cat(self.pooled(embeddings)).cpu(), **self.item_inputs(embeddings)}

@@ -20,7 +20,7 @@ from mmproj.hir import Node, Role
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect, Phrase, Placeholder, Speller
 from mmproj.spec.embedding import Embedding
-from mmproj.spec.geometry import Sampler
+from mmproj.spec.geometry import Sampler, rule
 
 _tower = partial(QwenVit, default_patch=16)
 
@@ -77,7 +77,8 @@ def sampler(config: Config) -> Sampler:
         count = int(frame_count(frames, duration)) if frame_count else frames
         return [round(index) for index in np.linspace(0, frames - 1, count).tolist()]
 
-    return Sampler(pick, partial(tower.together, fit), {**area, **pace}, tower.group)
+    rules = rule("end_to_end"), tower.together_rule
+    return Sampler(pick, partial(tower.together, fit), {**area, **pace}, tower.group, rules=rules)
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,8 @@ def dialect(config: Config, spell: Speller, first_id: int) -> Dialect:
         times = handoff.piece_times(embedding)
         return [part for time in times for part in (f"<{time:.1f} seconds>{start}", len(embedding) // len(times), end)]
 
-    return Dialect(plain | {"video": Placeholder(token, video, marker=start + spell(token) + end)}, handoff)
+    timed = Placeholder(token, video, marker=start + spell(token) + end, rule=rule("qwen3_video", start=start, end=end))
+    return Dialect(plain | {"video": timed}, handoff)
 
 
 def _family(*model_types: str, deepstack: bool, first_id: int) -> Family:

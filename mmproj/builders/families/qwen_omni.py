@@ -1,9 +1,8 @@
 """Qwen2.5-Omni and Qwen3-Omni: the vision towers of their generations, and audio towers that hear short stretches."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import accumulate, islice
 from typing import Any
 
 import numpy as np
@@ -110,17 +109,9 @@ class _Stock(Stock):
         return {"input_features": mel["input_features"], "feature_attention_mask": mel["attention_mask"]}
 
 
-@dataclass(frozen=True)
 class _Handoff2_5(OmniHandoff):
-    seconds_per_turn: float = 2
-
     def frames(self, rows: int) -> int:
         return 4 * rows
-
-    def turns(self, times: Iterable[float]) -> Iterable[float]:
-        """The turn moves on by one at the most from row to row, however far the time has."""
-        length = int(self.per_second * self.seconds_per_turn)
-        return islice(accumulate(times, lambda turn, time: turn + (time >= (turn + 1) * length), initial=0.0), 1, None)
 
 
 class _Handoff3(OmniHandoff):

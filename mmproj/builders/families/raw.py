@@ -6,7 +6,7 @@ from mmproj.builders.layers import ceil_div
 from mmproj.builders.layers.patches import Patches
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
-from mmproj.spec.geometry import Cutter, Windows
+from mmproj.spec.geometry import Cutter, Windows, rule
 
 MODEL_TYPE = "mmproj_raw"
 
@@ -42,7 +42,8 @@ def vision(config: Config, g: Builder) -> Node:
 
 def cutter(config: Config) -> Cutter:
     side = config.model.section("vision_config").positive("image_size", 224)
-    return Cutter.whole(lambda picture: picture.resize(side, side, "bicubic"), {"side": side})
+    stated = rule("stretch", side=side, kept=side, filter="bicubic")
+    return Cutter.whole(lambda picture: picture.resize(side, side, "bicubic"), {"side": side}, stated)
 
 
 def audio(config: Config, g: Builder) -> Node:

@@ -12,7 +12,7 @@ from mmproj.builders.sizing import Fit, area_fitter
 from mmproj.hir import Node, ops
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Placeholder, Speller
-from mmproj.spec.geometry import Cutter, Sizing, View
+from mmproj.spec.geometry import Cutter, Rule, Sizing, View, rule
 
 AREA_OPTIONS = ("min_pixels", "max_pixels")
 VIDEO_OPTIONS = (*AREA_OPTIONS, "fps", "num_frames", "do_sample_frames")
@@ -72,9 +72,15 @@ class QwenVit:
         sides = int(frame.height * growth), int(frame.width * growth)
         return fit(frame, sides, math.ceil(count / self.group) * self.group)
 
+    @property
+    def together_rule(self) -> Rule:
+        return rule("shared_area", unit=self.patch * self.merge, group=self.group)
+
     def cutter(self) -> Cutter:
         fit, sizing = self.fitter(56**2, 1280 * 28**2)
-        return Cutter.whole(lambda picture: fit(picture, picture.size, 1), sizing)
+        return Cutter.whole(
+            lambda picture: fit(picture, picture.size, 1), sizing, rule("area", unit=self.patch * self.merge)
+        )
 
     def frame_count(self, obeys_file: bool) -> tuple[Callable[[int, float], float] | None, Sizing]:
         """How many frames to sample from a video, or None for all. Only with `obeys_file` can a checkpoint say all."""

@@ -33,7 +33,7 @@ def vllm_settings(
         llm = vllm.LLM(**mmproj.vllm_settings(name), max_model_len=8192)
     """
     checkpoint = open_checkpoint(model, revision)
-    if builders.dialect_of(checkpoint.config) is None:
+    if (dialect_of := builders.dialect_of(checkpoint.config)) is None:
         raise ConfigError(f"{checkpoint.config.model_type} feeds no LM that takes prompts; see for_decoder")
     if isinstance(checkpoint, Adapted):
         raise ConfigError(f"vLLM would run {model} without its adapter; merge that in, and save the whole model")
@@ -52,4 +52,5 @@ def vllm_settings(
             "ec_role": "ec_consumer",
             "ec_connector_extra_config": {"model": name, "revision": files.revision, "stores": stores},
         },
+        **dialect_of(checkpoint.config, str).handoff.vllm_settings(),  # a hand-off spells no token
     }
