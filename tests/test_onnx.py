@@ -126,6 +126,15 @@ def test_with_pinned_sizes_every_shape_is_a_number(front, exported, tmp_path, na
     assert_every_shape_is_a_number(tmp_path / "graph.onnx")
 
 
+def test_a_joins_sizes_can_be_pinned(front, exported, tmp_path):
+    ours, picture = front("llava_next"), photo(90, 200)
+    tower = mmproj.bind(builders.build_graph(ours.config, "image"), ours.checkpoint, "cpu")
+    join = mmproj.build_join_graph(ours.config, "image", mmproj.join_sizes(ours.config, "image", picture))
+    result = exported(join, ours.checkpoint)(tower(*mmproj.graph_inputs(ours.config, "image", picture)))
+    assert error(result["embeddings"], ours.encode_image(picture).tensor) < 1e-4
+    assert_every_shape_is_a_number(tmp_path / "graph.onnx")
+
+
 @pytest.mark.parametrize(("name", "modality"), [("qwen3_vl", "video"), ("gemma4", "audio"), ("whisper", "audio")])
 def test_float16_is_as_close_as_our_own(front, exported, name, modality):
     ours, inputs = front(name), graph_inputs(front(name), modality)

@@ -58,12 +58,13 @@ def build_audio_projection_graph(config: Config, sizes: SizesLike | None = None)
     return build_graph(config, "audio", sizes)
 
 
-def build_join_graph(config: Config, modality: Modality) -> ProjectionGraph | None:
+def build_join_graph(config: Config, modality: Modality, sizes: SizesLike | None = None) -> ProjectionGraph | None:
     """The graph from the float32 embeddings of an item's pieces to the item's own, or None if those are the same.
 
     Args:
         config: From `load_config`.
         modality: "image", "video" or "audio".
+        sizes: From `join_sizes`. With them every shape is a number, and the graph takes rows alone.
 
     Raises:
         ConfigError: If the model takes no such media, or has a setting that is not implemented.
@@ -73,12 +74,15 @@ def build_join_graph(config: Config, modality: Modality) -> ProjectionGraph | No
         join(rows.float(), mmproj.join_sizes(config, "image", "photo.jpg"))
     """
     join = build(config, modality).join
-    return None if join is None else ProjectionGraph.of(join)
+    return None if join is None else _sized(join, sizes)
 
 
 def build_graph(config: Config, modality: Modality, sizes: SizesLike | None = None) -> ProjectionGraph:
     """One modality's graph over pieces, for any sizes or for these."""
-    hir = share_peaks(build(config, modality).hir)
+    return _sized(share_peaks(build(config, modality).hir), sizes)
+
+
+def _sized(hir: Module, sizes: SizesLike | None) -> ProjectionGraph:
     return ProjectionGraph.of(hir if sizes is None else pin_sizes(hir, sizes).hir)
 
 

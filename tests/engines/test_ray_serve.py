@@ -4,24 +4,20 @@ from huggingface_hub.utils import httpx
 
 import mmproj
 from tests.datasets import SMALL
+from tests.manual import examples
 from tests.samples import error, photo
 from tests.servers import free_port
 from tests.test_ray import ray  # noqa: F401
 
 
 def test_the_service_on_two_replicas_of_ray_serve(ray, tiny, front):  # noqa: F811
+    """It is started by the manual's example."""
     from ray import serve
 
-    model, port = str(tiny(SMALL)), free_port()
-
-    def build():
-        from mmproj.serving.app import application
-
-        return application(mmproj.load(model, device="cpu"), token="secret")
-
+    port, example = free_port(), examples("docs/serving.md")[-1]
     serve.start(http_options={"host": "127.0.0.1", "port": port})
     try:
-        serve.run(serve.deployment(serve.ingress(build)(), num_replicas=2, max_ongoing_requests=64).bind())
+        exec(example.replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(tiny(SMALL))), {})
         pictures, url = [photo(30 + number, 40) for number in range(60)], f"http://127.0.0.1:{port}"
         *results, bad = mmproj.connect(url, "secret").encode_image([*pictures, b"words"], return_exceptions=True)
         assert isinstance(bad, mmproj.MediaError)

@@ -11,6 +11,7 @@ import vllm
 import mmproj
 from tests.engines.checking import STEPS, assert_agrees, expected
 from tests.engines.checkpoints import as_published
+from tests.manual import ROOT, examples, run_examples
 from tests.samples import photo
 from tests.servers import free_port, is_listening, until
 from tests.stock import WITH_LM, Stock, conversations, part, text
@@ -149,3 +150,14 @@ def test_questions_about_a_store_are_answered_and_a_bad_item_fails_alone(where, 
         assert mmproj.generate(engine, good[0], **how).token_ids == first.token_ids
         with pytest.raises(mmproj.PromptError, match="max_tokens"):
             mmproj.generate(engine, good[0], **how | {"max_tokens": -1})
+
+
+@pytest.mark.hub
+def test_the_manuals_examples_run(started, tmp_path, monkeypatch, capsys):
+    """One engine stands for the one in the process, and for the server."""
+    mmproj.embed(SMOLVLM, [ROOT / "examples/harbour.png"], tmp_path / "store", do_image_splitting=False)
+    llm = started(SMOLVLM, tmp_path / "store")
+    monkeypatch.setattr(vllm, "LLM", lambda **settings: llm)
+    blocks = [block.replace('"http://127.0.0.1:8000"', "llm") for block in examples("docs/serving.md")[:2]]
+    (answer,) = run_examples(blocks, tmp_path, monkeypatch)["answers"].values()
+    assert "boat" in capsys.readouterr().out.lower() and answer.text
