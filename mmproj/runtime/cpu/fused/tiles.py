@@ -12,7 +12,7 @@ import torch
 
 from mmproj.runtime.cpu.fused.functions import nearest_integer
 from mmproj.runtime.cpu.jit import instructions
-from mmproj.runtime.cpu.jit.language import Type, Value, Variable, as_type, call, constant, loop, vector
+from mmproj.runtime.cpu.jit.language import Type, Value, Variable, as_type, call, constant, loop, vector, when
 from mmproj.runtime.cpu.jit.memory import Pointer, Span
 
 Tile = list[list[Variable]]
@@ -92,12 +92,22 @@ def multiply(
     A row's words lie `step` apart. Of levels, the rows are unsigned and the panel is signed, or with `signed_rows`
     the other way about. `ahead` is memory that will soon be needed, and how much of it to fetch with each word.
     """
-    for word in loop(words, rounds=1000):
-        if ahead:
-            (ahead[0] + word * ahead[1]).prefetch()
+
+    def add(word: Value) -> None:
         line = panel.view(torch.int32) + word * columns()
         vectors, place = [line[span] for span in tile_spans()], word * step
         for row, totals in zip(rows, tile, strict=True):
             one = as_type(vector("i32"), row.view(torch.int32)[place])
             for many, total in zip(vectors, totals, strict=True):
                 total.value = dot(row.dtype, total.value, *((many, one) if signed_rows else (one, many)))
+
+    # A 16-bit product takes two instructions, which leaves no time for the loop's own. Two words a round halve those.
+    at_once = 2 if rows[0].dtype == torch.int16 else 1
+    for word in loop(words - words % at_once, at_once, rounds=1000):
+        if ahead:
+            (ahead[0] + word * ahead[1]).prefetch()
+        for later in range(at_once):
+            add(word + later)
+    if at_once > 1:
+        with when(words % at_once > 0):
+            add(words - 1)
