@@ -253,6 +253,15 @@ def test_the_json_names_rules_that_the_manual_states(extracted, name, modality):
         assert [shape.count(None) for shape in shapes] == [1]
 
 
+def test_the_json_follows_an_option_that_changes_prompts(tiny, tmp_path):
+    mmproj.extract(tiny("qwen2_5_omni"), tmp_path, format="onnx", use_audio_in_video=True)
+    own = json.loads((tmp_path / "front_end.json").read_text())["modalities"]["video"]
+    start, *runs, end = (example := own["examples"][-1])["prompt"]
+    assert (own["prompt"]["rule"], own["prompt"]["start"], own["prompt"]["end"]) == ("woven", start, end)
+    assert [modality for modality, _ in runs[:4]] == ["video", "audio"] * 2
+    assert sum(count for modality, count in runs if modality == "video") == example["tokens"]
+
+
 @pytest.mark.parametrize(
     "head", [projectors.mlp(24, stack=3), projectors.soft_pool(24, 3), projectors.cross_attention(24, 4, heads=2)]
 )

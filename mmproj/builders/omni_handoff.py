@@ -71,7 +71,7 @@ class OmniHandoff(GridHandoff):
 
     @property
     def rule(self) -> Rule | None:
-        return None if self.woven else rule("grid", per_second=self.per_second)
+        return None if self.woven else rule("omni_grid", per_second=self.per_second)
 
     def vllm_facts(self, embedding: Embedding) -> dict[str, Tensor]:
         self._refuse_woven([embedding])

@@ -3,7 +3,7 @@
 A family's rules are Python functions. So each is named, with its numbers, and shown by examples worked through it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,9 @@ from mmproj.encoding.recipe import Recipe
 from mmproj.errors import MediaError
 from mmproj.media import pieces
 from mmproj.media.pieces import CutItem
-from mmproj.spec.dialect import Placeholder
+from mmproj.spec.config import Modality
+from mmproj.spec.dialect import Dialect
+from mmproj.spec.embedding import Embedding
 from mmproj.spec.geometry import Cut, View
 
 _LANDSCAPES = (240, 320), (480, 640), (720, 1280), (1000, 1500), (500, 1500), (3024, 4032)
@@ -25,8 +27,9 @@ CLIPS = 1, 10, 75
 """In seconds."""
 
 
-def describe(recipe: Recipe, placeholder: Placeholder | None) -> dict[str, Any]:
-    """One modality. Without a placeholder, it says nothing of prompts."""
+def describe(recipes: Mapping[Modality, Recipe], modality: Modality, dialect: Dialect | None) -> dict[str, Any]:
+    """Without a dialect, it says nothing of prompts."""
+    recipe, placeholder = recipes[modality], dialect.placeholders.get(modality) if dialect else None
     geometry, described = recipe.geometry, dict[str, Any](settings=dict(recipe.geometry.sizing))
     if recipe.modality == "audio":
         described["windows"] = {key: getattr(geometry, key) for key in ("rate", "length", "context", "lookahead")}
@@ -43,7 +46,13 @@ def describe(recipe: Recipe, placeholder: Placeholder | None) -> dict[str, Any]:
     for case in cases:
         with suppress(MediaError):  # not every model takes every size
             cut, example = example_of(geometry, case)
-            described["examples"].append(example | _outcome(recipe, cut, placeholder))
+            embedding = recipe.outline(cut)
+            example |= {"sizes": cut.sizes, "tokens": len(embedding), "grid": embedding.grid}
+            if recipe.join is not None:
+                example["join_sizes"] = [recipe.join_size(cut)]
+            if dialect and placeholder:
+                example["prompt"] = _prompt(embedding, dialect, recipes)
+            described["examples"].append(example)
     return described
 
 
@@ -92,13 +101,11 @@ def _change(view: View) -> dict[str, Any]:
     return {"crop": view.size, "corner": view.corner}
 
 
-def _outcome(recipe: Recipe, cut: CutItem, placeholder: Placeholder | None) -> dict[str, Any]:
-    embedding = recipe.outline(cut)
-    outcome: dict[str, Any] = {"sizes": cut.sizes, "tokens": len(embedding), "grid": embedding.grid}
-    if recipe.join is not None:
-        outcome["join_sizes"] = [recipe.join_size(cut)]
-    if placeholder is not None:
-        before, after = placeholder.delimiters
-        parts = before, placeholder.label(0), *placeholder.phrase(embedding), after
-        outcome["prompt"] = [part for part in parts if part != ""]
-    return outcome
+def _prompt(item: Embedding, dialect: Dialect, recipes: Mapping[Modality, Recipe]) -> Sequence[Any]:
+    """A video that is woven gets a sound of its own length."""
+    if dialect.weave is not None and item.modality == "video":
+        sound = recipes["audio"]
+        return dialect.weave(item, sound.outline(pieces.clip_outline(item.duration, sound.geometry)))
+    own = dialect.placeholders[item.modality]
+    before, after = own.delimiters
+    return [part for part in (before, own.label(0), *own.phrase(item), after) if part != ""]

@@ -21,22 +21,22 @@ FORMAT, VERSION = "mmproj-onnx", 1
 
 def export_front_end(checkpoint: Checkpoint, config: Config, folder: Path, dtype: str | torch.dtype) -> None:
     """`config` is the checkpoint's, with the caller's options."""
-    dialect, described = _dialect(checkpoint), dict[str, Any]()
-    for modality, recipe in recipes_of(config).items():
+    dialect, recipes, described = _dialect(checkpoint, config), recipes_of(config), dict[str, Any]()
+    for modality in recipes:
         files = {"file": f"{modality}.onnx"}
         export_onnx(builders.build_graph(config, modality), checkpoint, folder / files["file"], dtype)
         if (join := builders.build_join_graph(config, modality)) is not None:
             files["join"] = f"{modality}_join.onnx"
             export_onnx(join, checkpoint, folder / files["join"], dtype)
-        described[modality] = files | describe(recipe, dialect.placeholders.get(modality) if dialect else None)
+        described[modality] = files | describe(recipes, modality, dialect)
     whole = {"format": FORMAT, "version": VERSION, "model_type": config.model_type, "modalities": described}
     prompts = {"positions": dialect.handoff.rule, "chat_template": dialect.template} if dialect else {}
     (folder / DESCRIPTION).write_text(json.dumps(whole | {key: value for key, value in prompts.items() if value}))
 
 
-def _dialect(checkpoint: Checkpoint) -> Dialect | None:
+def _dialect(checkpoint: Checkpoint, config: Config) -> Dialect | None:
     """None for a front end that makes no prompts."""
-    dialect_of = builders.dialect_of(checkpoint.config)
+    dialect_of = builders.dialect_of(config)
     if dialect_of is None or not any(file in checkpoint.files for file in ("tokenizer.json", "tekken.json")):
         return None
-    return dialect_of(checkpoint.config, Vocabulary(checkpoint).spell)
+    return dialect_of(config, Vocabulary(checkpoint).spell)
