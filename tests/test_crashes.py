@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import mmproj
 from mmproj import cli
 from mmproj.jobs import job
+from mmproj.store import upkeep
 from tests.datasets import SMALL, assert_holds, picture, write_pictures
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it uses signals and limits as Linux has them")
@@ -44,7 +45,25 @@ def short_of_disk(model, folder, out, limit):
     sys.exit(cli.main(["embed", model, folder, "--out", out, "--device", "cpu"]))
 
 
+def killed(moment, *command):
+    upkeep.SHARD_BYTES, lines = 1, iter(range(10**9))
+
+    def trace(frame, event, arg):
+        if event == "line" and next(lines) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return (
+            trace
+            if frame.f_code.co_filename.endswith(("ledger.py", "upkeep.py", "merging.py", "files.py"))
+            and frame.f_code.co_name not in ("<genexpr>", "is_too_deep", "<dictcomp>")
+            else None
+        )
+
+    sys.settrace(trace)
+    sys.exit(cli.main(command))
+
+
 def exit_code(function, *args):
+    """The function belongs in this module, which the children need not import anew."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["mmproj.cli", "tests.test_crashes"])
     process = context.Process(target=function, args=[str(arg) if isinstance(arg, os.PathLike) else arg for arg in args])

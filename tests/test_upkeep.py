@@ -2,11 +2,9 @@
 
 import io
 import json
-import os
 import pickle
 import random
 import shutil
-import signal
 import sys
 from pathlib import Path
 
@@ -17,13 +15,12 @@ import torch
 from PIL import Image
 
 import mmproj
-from mmproj import StoreError, cli
+from mmproj import StoreError
 from mmproj.jobs import job
-from mmproj.store import upkeep
 from tests.datasets import SMALL, assert_holds, flip, picture, shards, write_pictures
 from tests.inputs import sources
 from tests.samples import error, pdf, saved
-from tests.test_crashes import exit_code
+from tests.test_crashes import exit_code, killed
 
 GOLDEN = Path(__file__).parent / "stores"
 
@@ -165,23 +162,6 @@ def test_pruning_takes_only_what_is_known_to_be_gone(front, tmp_path, out, monke
     monkeypatch.chdir(tmp_path)
     assert store.prune(dry_run=True) == ["in/1.png", "in/gone.pdf#page=1"] and len(store) == 9
     assert len(store.prune()) == 2 and len(store) == 7
-
-
-def killed(moment, *command):
-    upkeep.SHARD_BYTES, lines = 1, iter(range(10**9))
-
-    def trace(frame, event, arg):
-        if event == "line" and next(lines) == moment:
-            os.kill(os.getpid(), signal.SIGKILL)
-        return (
-            trace
-            if frame.f_code.co_filename.endswith(("ledger.py", "upkeep.py", "merging.py", "files.py"))
-            and frame.f_code.co_name not in ("<genexpr>", "is_too_deep", "<dictcomp>")
-            else None
-        )
-
-    sys.settrace(trace)
-    sys.exit(cli.main(command))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it uses signals as Linux has them")
