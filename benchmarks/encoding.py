@@ -44,6 +44,8 @@ CPU_CASES = [
     ("gemma-3-4b-it", "web photo", {}),
     ("SmolVLM2-256M-Video-Instruct", "2 s small video", {}),
     ("llava-1.5-7b-hf", "12 MP photo", {}),
+    ("llava-v1.6-mistral-7b-hf", "web photo", {}),
+    ("llava-onevision-qwen2-7b-ov-hf", "web photo", ONE_TILE),
     ("LFM2-VL-1.6B", "web photo", {}),
     ("Qwen2-VL-2B-Instruct", "6 thumbnails", {}),
     ("Qwen2-VL-2B-Instruct", "2 s small video", _EVERY_FRAME),
