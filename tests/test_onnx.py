@@ -5,7 +5,6 @@ import os
 import sys
 from functools import cache
 from itertools import count
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +18,7 @@ from mmproj.hir import Module, ProjectionGraph, ops, rewrite
 from mmproj.hir.node import OPS, Op, evaluate
 from mmproj.hir.passes.inputs import pin_sizes
 from tests.inputs import graph_inputs, sources
+from tests.manual import ROOT
 from tests.samples import error, photo, voice
 from tests.test_ops import EXAMPLES, LENGTHS, SIZES, framed_mirror, rows
 from tests.tiny import CASES
@@ -242,7 +242,7 @@ def test_the_json_is_enough_to_go_from_an_item_to_its_prompt(front, extracted, n
 
 @pytest.mark.parametrize(("name", "modality"), CASES)
 def test_the_json_names_rules_that_the_manual_states(extracted, name, modality):
-    (folder, described), manual = extracted(name), (Path(__file__).parents[1] / "docs/rules.md").read_text()
+    (folder, described), manual = extracted(name), (ROOT / "docs/rules.md").read_text()
     stated = json.loads((folder / "front_end.json").read_text()) | (own := described[modality])
     for kind in {"cut", "frames", "prompt", "positions"} & {*stated}:
         assert f"| `{stated[kind]['rule']}` |" in manual.split(f"## `{kind}`")[1].split("\n## ")[0]

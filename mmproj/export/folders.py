@@ -11,6 +11,7 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.encoding.recipe import recipes_of
 from mmproj.export.description import describe
 from mmproj.export.saving import export_onnx
+from mmproj.hir import ProjectionGraph
 from mmproj.prompt.vocabulary import Vocabulary
 from mmproj.spec.config import Config
 from mmproj.spec.dialect import Dialect
@@ -22,12 +23,12 @@ FORMAT, VERSION = "mmproj-onnx", 1
 def export_front_end(checkpoint: Checkpoint, config: Config, folder: Path, dtype: str | torch.dtype) -> None:
     """`config` is the checkpoint's, with the caller's options."""
     dialect, recipes, described = _dialect(checkpoint, config), recipes_of(config), dict[str, Any]()
-    for modality in recipes:
+    for modality, recipe in recipes.items():
         files = {"file": f"{modality}.onnx"}
         export_onnx(builders.build_graph(config, modality), checkpoint, folder / files["file"], dtype)
-        if (join := builders.build_join_graph(config, modality)) is not None:
+        if recipe.join is not None:
             files["join"] = f"{modality}_join.onnx"
-            export_onnx(join, checkpoint, folder / files["join"], dtype)
+            export_onnx(ProjectionGraph.of(recipe.join), checkpoint, folder / files["join"], dtype)
         described[modality] = files | describe(recipes, modality, dialect)
     whole = {"format": FORMAT, "version": VERSION, "model_type": config.model_type, "modalities": described}
     prompts = {"positions": dialect.handoff.rule, "chat_template": dialect.template} if dialect else {}
