@@ -1,4 +1,5 @@
 import copy
+import multiprocessing
 import os
 from functools import cache
 from pathlib import Path
@@ -19,6 +20,8 @@ settings.load_profile("quick")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton then runs its kernels through numpy
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+# Or each child imports torch anew. It must be said before any test's DataLoader starts the server.
+multiprocessing.set_forkserver_preload(["tests.test_crashes"])
 
 
 def pytest_collection_modifyitems(items):

@@ -63,10 +63,9 @@ def killed(moment, *command):
 
 
 def exit_code(function, *args):
-    """The function belongs in this module, which the children need not import anew."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mmproj.cli", "tests.test_crashes"])
-    process = context.Process(target=function, args=[str(arg) if isinstance(arg, os.PathLike) else arg for arg in args])
+    """The function belongs in this module, which conftest.py has the fork server import."""
+    args = [str(arg) if isinstance(arg, os.PathLike) else arg for arg in args]
+    process = multiprocessing.get_context("forkserver").Process(target=function, args=args)
     process.start()
     process.join(120)
     return process.exitcode
