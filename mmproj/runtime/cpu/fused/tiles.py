@@ -12,7 +12,7 @@ import torch
 
 from mmproj.runtime.cpu.fused.functions import nearest_integer
 from mmproj.runtime.cpu.jit import instructions
-from mmproj.runtime.cpu.jit.language import Type, Value, Variable, as_type, call, constant, loop, vector, when
+from mmproj.runtime.cpu.jit.language import Type, Value, Variable, as_type, call, constant, loop, vector
 from mmproj.runtime.cpu.jit.memory import Pointer, Span
 
 Tile = list[list[Variable]]
@@ -77,6 +77,16 @@ def tile_places(tile: Tile) -> list[tuple[Span, Variable]]:
     return [pair for number, row in enumerate(tile) for pair in zip(tile_spans(number), row, strict=True)]
 
 
+def _words_at_once(dtype: torch.dtype) -> int:
+    """For one round of a product's loop. Its own instructions slow a small tile, most of all on a core that is shared.
+
+    Beyond two words, LLVM reorders the sums of 16-bit products, and runs out of registers.
+    """
+    if dtype == torch.int16:
+        return 2
+    return 4 if instructions.current().tile_vectors < 4 else 1
+
+
 def multiply(
     tile: Tile,
     rows: Sequence[Pointer],
@@ -93,21 +103,20 @@ def multiply(
     the other way about. `ahead` is memory that will soon be needed, and how much of it to fetch with each word.
     """
 
-    def add(word: Value) -> None:
-        line = panel.view(torch.int32) + word * columns()
-        vectors, place = [line[span] for span in tile_spans()], word * step
-        for row, totals in zip(rows, tile, strict=True):
-            one = as_type(vector("i32"), row.view(torch.int32)[place])
-            for many, total in zip(vectors, totals, strict=True):
-                total.value = dot(row.dtype, total.value, *((many, one) if signed_rows else (one, many)))
+    def add(first: Value, count: int) -> None:
+        lines, starts = panel.view(torch.int32) + first * columns(), [x.view(torch.int32) + first * step for x in rows]
+        for word in range(count):
+            vectors = [lines[span] for span in tile_spans(word)]
+            for start, totals in zip(starts, tile, strict=True):
+                one = as_type(vector("i32"), start[word * step])
+                for many, total in zip(vectors, totals, strict=True):
+                    total.value = dot(rows[0].dtype, total.value, *((many, one) if signed_rows else (one, many)))
 
-    # A 16-bit product takes two instructions, which leaves no time for the loop's own. Two words a round halve those.
-    at_once = 2 if rows[0].dtype == torch.int16 else 1
-    for word in loop(words - words % at_once, at_once, rounds=1000):
+    at_once = _words_at_once(rows[0].dtype)
+    whole = words - words % at_once
+    for word in loop(whole, at_once, rounds=1000):
         if ahead:
             (ahead[0] + word * ahead[1]).prefetch()
-        for later in range(at_once):
-            add(word + later)
-    if at_once > 1:
-        with when(words % at_once > 0):
-            add(words - 1)
+        add(word, at_once)
+    for word in loop(words, start=whole) if at_once > 1 else ():
+        add(word, 1)
