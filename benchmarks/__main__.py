@@ -37,6 +37,7 @@ parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch
 parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"], choices=["float32", "bfloat16"])
 parser.add_argument("--peers", nargs="+", choices=PEERS, help="for every row of encoding")
 parser.add_argument("--only", default="", metavar="REGEX", help="some rows of a section, by model and input")
+parser.add_argument("--rounds", type=int, default=1, help="at least so many for each row of encoding")
 parser.add_argument("--offline", action="store_true", help="random weights for every model")
 parser.add_argument("--quick", action="store_true", help="the main sections alone, in bfloat16, offline")
 parser.add_argument("--minutes", type=int, default=2, help="how long the conformer streams")

@@ -162,7 +162,7 @@ def _compare(case, label, names, args):
             rates.append(ceiling(torch.device(args.device), getattr(torch, dtype)))
 
         seconds = 1 if args.quick else 2.5 * len(calls)
-        timed = race(calls | {"ceiling": gauge}, args.device, seconds, warm_up=False)
+        timed = race(calls | {"ceiling": gauge}, args.device, seconds, warm_up=False, least=args.rounds)
         exact = exact or timed["transformers"].result[:_CHECKED]
         best, wanted = statistics.median(rates), torch.cat(exact)
         for name in calls:

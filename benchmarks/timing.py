@@ -40,17 +40,17 @@ def _once(call, device):
     return Timed(time.perf_counter() - started, result)
 
 
-def race(calls, device="cpu", seconds=4.0, most=25, warm_up=True):
-    """The median of each call's rounds, and its last result. Slow calls get a single timed round."""
+def race(calls, device="cpu", seconds=4.0, most=25, warm_up=True, least=1):
+    """The median of each call's rounds, and its last result. Slow calls get only `least` timed rounds."""
     for call in calls.values() if warm_up else ():
         _once(call, device)
     rounds, results, started = {name: [] for name in calls}, {}, time.perf_counter()
-    for _ in range(most):
+    for done in range(1, max(most, least) + 1):
         for name, call in calls.items():
             time.sleep(0.02)  # lets the last contender's threads stop spinning
             taken, results[name] = _once(call, device)
             rounds[name].append(taken)
-        if time.perf_counter() - started > seconds:
+        if done >= least and time.perf_counter() - started > seconds:
             break
     return {name: Timed(statistics.median(rounds[name]), results[name]) for name in calls}
 
