@@ -8,6 +8,7 @@ import transformers
 
 import mmproj
 from mmproj import builders
+from mmproj.builders import modules_of
 from mmproj.builders.table import MODEL_TYPES
 from mmproj.hir import ops
 from mmproj.runtime.cpu import kernels
@@ -16,14 +17,10 @@ from tests.manifests import MANIFESTS, shapes, write_configs
 from tests.tiny import TINY
 
 
-def modules(config):
-    return [hir for modality in builders.modalities(config) for hir in builders.build(config, modality)[:2] if hir]
-
-
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_a_graph_asks_for_exactly_the_published_tensors(tmp_path, name):
     config = mmproj.load_config(write_configs(MANIFESTS[name], tmp_path))
-    assert {name: shape for hir in modules(config) for name, shape in hir.weights.items()} == shapes(MANIFESTS[name])
+    assert {name: shape for hir in modules_of(config) for name, shape in hir.weights.items()} == shapes(MANIFESTS[name])
     for modality in builders.modalities(config):
         assert builders.encoder_for(config, modality).geometry(config)
 
@@ -38,9 +35,9 @@ def test_omitted_keys_take_the_familys_own_defaults(tmp_path, model_type):
     if model_type == "exaone4_5":  # transformers insists on it
         bare["text_config"]["model_type"] = "exaone4"
     (tmp_path / "config.json").write_text(json.dumps(bare))
-    from_bare = modules(mmproj.load_config(tmp_path))
+    from_bare = modules_of(mmproj.load_config(tmp_path))
     (tmp_path / "config.json").write_text(kind.from_pretrained(tmp_path).to_json_string(use_diff=False))
-    assert [hir.output for hir in modules(mmproj.load_config(tmp_path))] == [hir.output for hir in from_bare]
+    assert [hir.output for hir in modules_of(mmproj.load_config(tmp_path))] == [hir.output for hir in from_bare]
 
 
 def test_every_family_is_tested_against_transformers():

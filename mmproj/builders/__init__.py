@@ -7,6 +7,7 @@ from mmproj.builders.graphs import (
     build_graph,
     build_join_graph,
     build_vision_projection_graph,
+    modules_of,
 )
 from mmproj.builders.table import (
     among_several,
@@ -20,6 +21,6 @@ from mmproj.builders.table import (
 
 __all__ = [
     "Built", "among_several", "build", "build_audio_projection_graph", "build_graph", "build_join_graph",
-    "build_vision_projection_graph", "dialect_of", "encoder_for", "family_of", "modalities", "options_of",
-    "with_options",
+    "build_vision_projection_graph", "dialect_of", "encoder_for", "family_of", "modalities", "modules_of",
+    "options_of", "with_options",
 ]  # fmt: skip

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from mmproj.builders.builder import Builder
-from mmproj.builders.table import encoder_for, family_of
+from mmproj.builders.table import encoder_for, family_of, modalities
 from mmproj.errors import ConfigError, GraphError
 from mmproj.hir import Module, Node, ProjectionGraph, Role, SizesLike
 from mmproj.hir.passes.inputs import pin_sizes
@@ -22,6 +22,12 @@ class Built(NamedTuple):
     join: Module | None
     settings: Mapping[str, Any]
     """What they are declared to depend on."""
+
+
+def modules_of(config: Config) -> list[Module]:
+    """Every modality's graph, and its join if it has one."""
+    built = (build(config, modality) for modality in modalities(config))
+    return [hir for each in built for hir in (each.hir, each.join) if hir is not None]
 
 
 def build_vision_projection_graph(

@@ -26,7 +26,6 @@ def open_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
     checkpoint = checkpoint_at(model, revision)
     if isinstance(checkpoint, Adapted):  # an adapter names tensors as transformers holds them, not as files do
         with suppress(ConfigError):
-            built = (builders.build(checkpoint.config, each) for each in builders.modalities(checkpoint.config))
-            modules = [hir for each in built for hir in (each.hir, each.join) if hir is not None]
+            modules = builders.modules_of(checkpoint.config)
             checkpoint.synonyms = [hir.names_for(name) for hir in modules for name in hir.weights]
     return checkpoint

@@ -79,10 +79,6 @@ class Pipeline:
         footprint = sum(self.plan.measure(size).footprint for size in cut.sizes)
         return Item(cut, self.recipe.outline(cut), self.recipe.rows(cut), footprint / target.capacity)
 
-    def outline(self, source: object) -> Embedding:
-        """From the header: all of the embedding but its values."""
-        return self.recipe.outline_of(source)
-
     def run(self, items: Iterable[Item], most_tokens: float = math.inf) -> Iterator[Embedding]:
         """The items' embeddings, in order. Nothing here waits for the device."""
         pieces = (piece for item in items for piece in self._pieces_of(_Result(item)))

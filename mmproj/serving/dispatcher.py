@@ -91,7 +91,7 @@ class Dispatcher:
 
     def _admitted(self, modality: Modality, body: Body, is_alone: bool) -> _Turn:
         turn = _Turn(self._front, Request(modality, source_of(body), ITEM, is_alone))
-        self._check(turn.pipeline.outline(turn.request.source))
+        self._check(turn.pipeline.recipe.outline_of(turn.request.source))
         return turn
 
     def _check(self, outline: Embedding) -> None:

@@ -121,9 +121,7 @@ def extract(
             export_front_end(checkpoint, config, folder, "float32" if dtype is None else dtype)
             _copy(checkpoint, PROMPT_FILES, folder)
     else:
-        built = [builders.build(config, name) for name in builders.modalities(config)]
-        graphs = [hir for each in built for hir in (each.hir, each.join) if hir is not None]
-        with new_bundle(out, runtime.checked(graphs, checkpoint)) as folder:
+        with new_bundle(out, runtime.checked(builders.modules_of(config), checkpoint)) as folder:
             _copy(checkpoint, (*CONFIG_FILES, *PROMPT_FILES), folder)
 
 
