@@ -16,7 +16,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 import mmproj
 from tests.samples import error, voice
 from tests.stock import conversations
-from tests.trainers import answered, trained
+from tests.trainers import STEPS, answered, record, trained
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -72,6 +72,21 @@ def test_a_head_that_cannot_shorten_its_logits_is_refused(front, lm):
     model = copy.deepcopy(lm("qwen2_audio"))
     with pytest.raises(mmproj.PromptError, match="leave short_logits out"):
         model(**front("qwen2_audio").collator(model=model, short_logits=True)(answered("qwen2_audio")))
+
+
+@pytest.mark.parametrize("name", ["idefics3", "gemma4", "qwen3_vl", "glmasr"])
+def test_short_logits_leave_sft_trainers_steps_as_they_are(front, stock, lm, tmp_path, name):
+    from trl import SFTConfig, SFTTrainer
+
+    rows = mmproj.precompute(front(name), [{"messages": each} for each in answered(name)] * 2, tmp_path / "store")
+
+    def steps(**options):
+        model = copy.deepcopy(lm(name))
+        collate = front(name).collator(store=tmp_path / "store", model=model, answers_only=True, **options)
+        args = SFTConfig(str(tmp_path), **STEPS, max_length=None)
+        return record(SFTTrainer(model, args, collate, rows, processing_class=stock(name).processor))
+
+    assert_alike(steps(short_logits=True), steps())
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Two hooks that let a torch module take prompts where it has no input for them. Other calls pass them unchanged."""
+"""Hooks that let a torch module take prompts where it has no input for them. Other calls pass them unchanged."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +34,12 @@ def take_audio_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> 
         by_prompt = [rows for rows in by_prompt for _ in range(len(ids) // len(by_prompt))]
         is_audio &= is_audio.cumsum(1) <= torch.tensor([[len(rows)] for rows in by_prompt], device=text.device)
     return args, rest | {"inputs_embeds": text.masked_scatter(is_audio[..., None], torch.cat(by_prompt).to(text))}
+
+
+def keep_last_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any], output: Any) -> None:
+    """For a trainer with a head of its own, such as TRL's. It hands `logits_to_keep` to a base that ignores it."""
+    if isinstance(kept := named.get("logits_to_keep"), int) and hasattr(output, "last_hidden_state"):
+        output.last_hidden_state = output.last_hidden_state[:, -kept:]
 
 
 def take_own_share(model: nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> Call | None:

@@ -56,6 +56,8 @@ def training_keywords(wrapper: Any, lm: Lm, short_logits: bool) -> Keywords:
         raise PromptError(f"{type(model).__name__} always computes all its logits; leave short_logits out")
     if not all(map(lm.handoff.channel, lm.tokens)):  # type: ignore[arg-type]
         hooks.install(model.base_model, hooks.take_audio_rows)
+    if short_logits:
+        model.base_model.register_forward_hook(hooks.keep_last_rows, with_kwargs=True)
     model.base_model.register_forward_pre_hook(_Guard(lm.tower), with_kwargs=True, prepend=True)
     return partial(_keywords, model.dtype, short_logits)
 
