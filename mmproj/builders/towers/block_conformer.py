@@ -58,7 +58,7 @@ class BlockConformer:
         """[blocks, heads, queries, keys]: each query's product with a learned key for its distance from each row."""
         block, most = self.block, self.settings.positive("max_pos_emb", 512)
         keys = ops.take(table(2 * most + 1, self.head), most + block - ops.arange(2 * block))
-        scores = ops.matmul(q.permute(0, 2, 1, 3), keys.permute(1, 0)).reshape(-1, self.heads, 2 * block**2)
+        scores = ops.linear(q.permute(0, 2, 1, 3), keys, None).reshape(-1, self.heads, 2 * block**2)
         # Query i wants the columns from block - i on. In lines that are one shorter, those come first.
         skewed = ops.narrow(scores, 2, block, block * (2 * block - 1)).reshape(-1, self.heads, block, 2 * block - 1)
         return ops.narrow(skewed, 3, 0, block)
