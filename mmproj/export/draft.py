@@ -50,11 +50,13 @@ class Draft:
             self._known[key] = self.stored("constant", TorchTensor(tensor))
         return self._known[key]
 
-    def add(self, operator: str, inputs: Sequence[ir.Value | None], outputs: int = 1, **attributes: Any) -> ir.Value:
-        """The operator's last output."""
-        if (key := (operator, *inputs, *attributes.items())) not in self._known:
+    def add(
+        self, operator: str, inputs: Sequence[ir.Value | None], outputs: int = 1, taken: int = 0, **attributes: Any
+    ) -> ir.Value:
+        """Of the operator's outputs, the one numbered `taken`."""
+        if (key := (operator, taken, *inputs, *attributes.items())) not in self._known:
             names = [self.fresh(operator) for _ in range(outputs)]
-            self._known[key] = self._append(operator, inputs, attributes, names)[-1]
+            self._known[key] = self._append(operator, inputs, attributes, names)[taken]
         return self._known[key]
 
     def _append(

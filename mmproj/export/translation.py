@@ -130,7 +130,9 @@ class _Translation:
         """All else reads the sizes and the media through these checks, so it cannot run before them."""
 
         def cut(node: Node, rows: Wire) -> None:
-            self._wires[node] = kept = rows.apply("Slice", self._wires[node], [0], rows[None], [0])
+            # Not a slice, whose length OpenVINO rounds to float32.
+            parts = Wire.stack([rows, self._wires[node].shape[0] - rows])
+            self._wires[node] = kept = rows.apply("Split", self._wires[node], parts, outputs=2)
             kept.value.shape = ir.Shape(self._shape(node))
 
         def require(holds: Wire, requirement: str) -> None:

@@ -118,13 +118,15 @@ class Wire:
         return x.apply("Div", other, x)
 
     def __mod__(self, other: Any) -> Wire:
-        return self - self // other * other if self.dtype.is_floating_point else self.apply("Mod", self, other)
+        return self - self // other * other
 
     def __floordiv__(self, other: Any) -> Wire:
-        """ONNX divides whole numbers towards zero, so the remainder goes first."""
+        """ONNX divides whole numbers towards zero, and OpenVINO in float32. So what a first try leaves is mended."""
         if self.dtype.is_floating_point:
             return (self / other).floor()
-        return self.apply("Div", self - self % other, other)
+        rough = self.apply("Div", self, other)
+        left = self - rough * other
+        return rough + self.apply("Div", left - self.apply("Mod", left, other), other)
 
     def log10(self) -> Wire:
         return self.log() / math.log(10)
@@ -245,7 +247,7 @@ class Wire:
 
     def argsort(self, stable: bool) -> Wire:
         """TopK keeps equal values in their order."""
-        return self.apply("TopK", self, self.apply("Shape", self), outputs=2, largest=0)
+        return self.apply("TopK", self, self.apply("Shape", self), outputs=2, taken=1, largest=0)
 
     # Along an axis
 
@@ -253,7 +255,13 @@ class Wire:
         axes = list(range(self.ndim)) if dim is None else [dim % self.ndim]
         return self.apply(operator, self, axes, keepdims=int(keepdim))
 
-    sum, mean = partialmethod(_reduce, "ReduceSum"), partialmethod(_reduce, "ReduceMean")
+    def sum(self, dim: int | None = None, keepdim: bool = False) -> Wire:
+        """A total of lengths is their last running sum, since OpenVINO reduces whole numbers in float32."""
+        if self.dtype == torch.int64 and self.ndim == 1 and not keepdim:
+            return self.pad([1, 0]).cumsum(0)[-1]
+        return self._reduce("ReduceSum", dim, keepdim)
+
+    mean = partialmethod(_reduce, "ReduceMean")
     amax, amin = partialmethod(_reduce, "ReduceMax"), partialmethod(_reduce, "ReduceMin")
 
     def cumsum(self, dim: int) -> Wire:

@@ -115,6 +115,15 @@ def test_in_openvino_a_nearly_flat_picture_is_normed_well(front, exported):
     assert error(in_openvino(exported(ours, graph)[0])(*inputs), wanted) < 1e-4
 
 
+@pytest.mark.parametrize("whole", [False, True])
+def test_in_openvino_counts_stay_exact_beyond_float32s_reach(front, exported, whole):
+    ours, clip = front("gemma4_unified"), np.resize(voice(99_991), 26_300 * 640 + 1)
+    samples, sizes = mmproj.graph_inputs(ours.config, "audio", (clip, 16_000))
+    inputs = samples, [(len(samples),)] if whole else sizes
+    path, plan = exported(ours, builders.build_graph(ours.config, "audio"))
+    assert len(samples) > 2**24 and error(in_openvino(path)(*inputs), plan(*inputs)) < 1e-4
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize(
     ("model", "modality", "options", "item"),
