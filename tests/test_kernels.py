@@ -21,7 +21,7 @@ from mmproj.runtime.cpu.fused.attention import fused_attention
 from mmproj.runtime.cpu.fused.formulas import plainly
 from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
-from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows, values_of
+from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows, values_of, weight_levels
 from mmproj.runtime.cpu.jit import instructions, launching
 from mmproj.runtime.proofs import dtype_name
 from tests.samples import error, photo
@@ -83,7 +83,7 @@ def multiplied(kind, x, weight, formula="x0", *operands):
     """The kernel's result, and the plain ops' on the same rounded inputs."""
     width, inner = weight.shape
     if kind == torch.int8:
-        given = [run(fused_levels, "x0", each) for each in (x, weight)]
+        given = [run(fused_levels, "x0", x), run(weight_levels, weight)]
         exact, kind = [values_of(each).double() for each in given], F32
     else:
         given = [each.to(kind) for each in (x, weight)]
@@ -148,8 +148,18 @@ def test_a_product_follows_its_formula(known, kind, count, inner, width, seed):
 
 @on_each_set(torch.int8)
 def test_the_largest_levels_do_not_saturate(known, kind):
-    x = int8.turned_back(torch.tensor([[1.0], [-1.0]]).expand(2, 100 * int8.BLOCK))
-    assert error(*multiplied(kind, x, x)) < 1e-5
+    pairs = torch.tensor([[1.0, 1], [1, 0], [1, -1], [63.5, 63.5], [0.5, 126.5], [1, 0.3]])
+    x = int8.turned_back(torch.cat([pairs, -pairs]).repeat(1, 50 * int8.BLOCK))
+    result, wanted = multiplied(kind, x, x)
+    assert ((result - wanted).abs() <= 1e-5 * x.norm(dim=1).outer(x.norm(dim=1))).all()
+
+
+@on_each_set(torch.int8)
+@few
+@given(st.integers(1, 20), st.integers(64, 700), seeds)
+def test_a_weights_levels_are_close_to_it(known, kind, count, width, seed):
+    weight = noise(seed)(count, width)
+    assert error(values_of(run(weight_levels, weight))[:, :width], weight) < 1.5e-2
 
 
 @on_each_set(F32, BF16, torch.int8)
@@ -284,7 +294,7 @@ def test_what_would_leave_the_buffers_is_refused(call, complaint):
 def _block(seed):
     """Every kernel, on enough rows for several tasks."""
     draw, rows = noise(seed), 300 + seed
-    levels = [fused_levels.run("x0", x) for x in (draw(rows, 96), draw(3 * 48, 96))]
+    levels = fused_levels.run("x0", draw(rows, 96)), weight_levels.run(draw(3 * 48, 96))
     qkv = fused_product.run(levels[0], panels.run(levels[1]), 96, 3 * 48, "mul(x0, 0.1)", "float32")
     heads = fused_attention.run(*qkv.view(rows, 3, 3, 16).unbind(1), torch.tensor([rows]), 0.25, "int8")
     return fused_rows.run("rms_norm(x0, 1e-06, None)", "float32", heads)

@@ -15,7 +15,7 @@ from mmproj.hir.drawing import own_weight
 from mmproj.runtime.binding import bind
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.fused.products import fused_product, panels
-from mmproj.runtime.cpu.fused.rows import fused_levels
+from mmproj.runtime.cpu.fused.rows import fused_levels, weight_levels
 from mmproj.runtime.cpu.int8 import TOLERANCE as INT8_TOLERANCE
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.plan import Plan
@@ -48,7 +48,7 @@ def ceiling(device: torch.device, dtype: torch.dtype, int8: bool = False) -> flo
         packed = onednn.packed(weight)
         products.append(lambda: onednn.product(x, packed))
     if device.type == "cpu" and (known := instructions.chosen()) and dtype in known.floats and not flaws(device):
-        left, right = (fused_levels.run("x0", each) if int8 else each for each in (x, weight))
+        left, right = (fused_levels.run("x0", x), weight_levels.run(weight)) if int8 else (x, weight)
         products.append(partial(fused_product.run, left, panels.run(right), inner, columns, "x0", dtype_name(dtype)))
     return 2 * rows * inner * columns / min(_timed(device, product)[1] for product in products for _ in range(12))
 

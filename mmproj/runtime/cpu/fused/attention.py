@@ -13,7 +13,7 @@ from mmproj.hir import ops
 from mmproj.hir.facts import expect
 from mmproj.hir.node import op
 from mmproj.runtime.cpu.fused.functions import LOG2_E
-from mmproj.runtime.cpu.fused.heads import BLOCK_KEYS, Head, Rotary, height, key_unit
+from mmproj.runtime.cpu.fused.heads import BLOCK_KEYS, WIDEST_ROUNDED, Head, Rotary, height, key_unit
 from mmproj.runtime.cpu.fused.tiles import columns
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cpu.jit.calls import Call, Layout, Scratch
@@ -64,7 +64,9 @@ def _plan(layouts: list[Layout], lengths: tuple[int, ...], scale: float, product
         expect(is_paired, "there is one angle per pair")
         rotary = [cos.joined(), sin.joined(), cos.shape[2]]
 
-    dtype = known.levels if products == "int8" else q.dtype
+    # Bytes could saturate without VNNI, since neither side is fixed beforehand.
+    dtype = q.dtype if products == "float" else torch.uint8 if known.has_vnni else torch.int16
+    expect(dtype.is_floating_point or width <= WIDEST_ROUNDED, "the heads are too wide for sums of levels")
     pitch = -(-(width + -width % height()) // known.lanes) * known.lanes
     all_keys, all_queries = (max(lengths, default=0) + key_unit()) * pitch, columns() * pitch
     head: dict[str, Any] = {

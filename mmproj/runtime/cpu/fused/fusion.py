@@ -16,7 +16,7 @@ from mmproj.runtime.cpu.fused.formulas import NORMS
 from mmproj.runtime.cpu.fused.functions import ELEMENTWISE
 from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
-from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows
+from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows, weight_levels
 from mmproj.runtime.cpu.fused.trials import is_sound
 from mmproj.runtime.cpu.int8 import rounded
 from mmproj.runtime.cpu.jit import instructions
@@ -88,7 +88,7 @@ class _Fusion:
         layer = self._products[node]
         x, weight, _ = layer.args
         if x.op is weight.op is rounded:
-            x, weight = self._levels(x), self._levels(weight)
+            x, weight = self._levels(x), weight_levels(self._moved[weight.operand("x")])
         else:
             x, weight = self._moved[x], self._moved[weight]
         formula = self._formula(node, operands := [layer])

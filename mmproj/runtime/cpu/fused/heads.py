@@ -44,6 +44,10 @@ from mmproj.runtime.cpu.jit.language import (
 from mmproj.runtime.cpu.jit.memory import Matrix, Pointer, Span, from_bfloat16, spans, to_bfloat16
 
 BLOCK_KEYS = 120
+WIDEST_ROUNDED = 4096
+"""The scores of a wider head's levels might not fit in 32 bits."""
+_FINE_TOP, _FINE_ONE = 511, 2**14
+"""In 16 bits: the highest level, and the weight of a block's highest score."""
 _AHEAD = 16
 """Rows are fetched from memory this long before they are needed."""
 _FIXED_POINT = 2.0**15
@@ -86,14 +90,16 @@ def _transposed(source: Pointer, stride: Value | int) -> list[Value]:
 
 
 def _weights(dtype: torch.dtype, exponents: list[Value], carry: Variable) -> Value:
-    """A word of powers of 2. As levels, each takes on what rounding left of the last, or small ones would be lost."""
+    """A word of powers of 2. As bytes, each takes on what rounding left of the last, or small ones would be lost."""
     if dtype.is_floating_point:
         return packed(dtype, [exp2(x, EXP2[8 * dtype.itemsize]) for x in exponents])
+    if dtype == torch.int16:
+        return packed(dtype, [exp2(x, [_FINE_ONE * each for each in EXP2[8]]) for x in exponents])
     word = constant(vector("i32"), 0)
     for place, x in enumerate(exponents):
         bits = (carry.value + exp2(x, [2 * TOP * each for each in EXP2[8]])).bits_as("i32")
         carry.value = (bits & ~0xFF00).bits_as("float")
-        word |= (bits >> 8 & 0xFF) << 8 * dtype.itemsize * place
+        word |= (bits >> 8 & 0xFF) << 8 * place
     return word
 
 
@@ -134,6 +140,10 @@ class Head:
     def _has_levels(self) -> bool:
         return not self._dtype.is_floating_point
 
+    @property
+    def _top(self) -> int:
+        return _FINE_TOP if self._dtype == torch.int16 else TOP
+
     def _stage(self, x: Matrix, first: Value, count: Value, padded: Value, rotary: Rotary | None = None) -> None:
         """Channels are padded with zeros, and rows with the last one."""
         for row in loop(padded):
@@ -155,7 +165,7 @@ class Head:
             for row in loop(rows) if self._has_levels else ():
                 x = (self.staged + row * self.pitch)[span]
                 low.value, high.value, nan.value = at_most(low.value, x), at_least(high.value, x), nan.value + x * 0
-            steps[span] = at_least(high.value - low.value + nan.value, TINY) / (2 * TOP)
+            steps[span] = at_least(high.value - low.value + nan.value, TINY) / (2 * self._top)
             yield span, low.value * 0.5 + high.value * 0.5, 1 / steps[span]
 
     def take_keys(self, k: Matrix, first: Value, count: Value, rotary: Rotary | None) -> None:
@@ -191,7 +201,7 @@ class Head:
                 for channel in loop(self.width):
                     own[Span(channel * columns())] = x = own[Span(channel * columns())] * self.key_steps[channel]
                     peak.value = at_least(peak.value, magnitude_bits(x))
-                step = peak.value.bits_as("float") / TOP
+                step = peak.value.bits_as("float") / self._top
                 factor, per_step = factor * step, 1 / step
             self.factors[Span(query)] = factor
             for word in loop(self.pitch // per):

@@ -13,24 +13,36 @@ from mmproj.hir.facts import expect
 from mmproj.hir.node import op, row_by_row
 from mmproj.runtime.cpu.fused.formulas import Row, check_operands, floats_of, row_of
 from mmproj.runtime.cpu.fused.rows import split_levels
-from mmproj.runtime.cpu.fused.tiles import ZERO, as_floats, columns, empty_tile, multiply, per_word, tile_places
+from mmproj.runtime.cpu.fused.tiles import (
+    ZERO,
+    as_floats,
+    columns,
+    empty_tile,
+    multiply,
+    per_word,
+    takes_one_instruction,
+    tile_places,
+)
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cpu.jit.calls import Call, Layout, Scratch
 from mmproj.runtime.cpu.jit.language import Value, at_most, loop, when
 from mmproj.runtime.cpu.jit.launching import launch
 from mmproj.runtime.cpu.jit.memory import LINE, Matrix, Pointer, Span, spans
 
-_HEIGHT = 6
-"""The rows of a tile."""
 _BLOCK_ROWS = 192
 """About this many rows meet a panel while it is in the cache."""
 _STRETCH_WORDS = 512
 """At most this much of a panel is in use at once."""
 
 
+def _height(dtype: torch.dtype) -> int:
+    """The rows of a tile."""
+    return 6 if takes_one_instruction(dtype) else 5
+
+
 def _words_of(dtype: torch.dtype, width: int) -> int:
     """The words of a row that are multiplied. A row of levels ends in a line that holds its step."""
-    return -(-width // per_word(dtype)) if dtype.is_floating_point else (width * dtype.itemsize - LINE) // 4
+    return -(-width // per_word(dtype)) if dtype.is_floating_point else (width - LINE) // 4
 
 
 def _panels_shape(dtype: torch.dtype, outputs: int, width: int) -> tuple[int, int, int]:
@@ -101,26 +113,27 @@ def _product(
     *operands: Matrix,
 ) -> None:
     """A task is a block of rows times one panel. `held` keeps its sums from one stretch of words to the next."""
+    height = _height(x.dtype)
     for task in tasks:
         first, number = task // weight.rows * block_rows, task % weight.rows
         count, panel = at_most(x.rows - first, block_rows), weight[number]
         # While one stretch is used, the next is fetched from memory: so many bytes with each word of each tile.
-        pace = (4 * columns() * _HEIGHT + count - 1) // count
+        pace = (4 * columns() * height + count - 1) // count
         for start in loop(words, stretch):
             length, is_last = at_most(words - start, stretch), start + stretch >= words
             following = (panel + (start + length) * columns()).view(torch.uint8)
-            for offset in loop(count, _HEIGHT):
-                top, bottom = first + offset, first + at_most(offset + _HEIGHT, count)
+            for offset in loop(count, height):
+                top, bottom = first + offset, first + at_most(offset + height, count)
                 epilogue = _Epilogue(out, formula, operands, top, bottom, number * columns())
                 with when(is_last):
                     epilogue.prefetch()
-                tile, sums = empty_tile(x.dtype, _HEIGHT), held + offset * columns()
+                tile, sums = empty_tile(x.dtype, height), held + offset * columns()
                 with when(start > 0):
                     for span, total in tile_places(tile):
                         total.value = sums[span]
                 # Past the last row, a tile takes that row again.
-                rows = [x[at_most(top + row, bottom - 1)] + start * per_word(x.dtype) for row in range(_HEIGHT)]
-                ahead = following + offset // _HEIGHT * length * pace, pace
+                rows = [x[at_most(top + row, bottom - 1)] + start * per_word(x.dtype) for row in range(height)]
+                ahead = following + offset // height * length * pace, pace
                 multiply(tile, rows, panel + start * columns(), length, ahead=ahead)
                 for span, total in tile_places(tile):
                     sums[span] = total.value
@@ -136,13 +149,13 @@ def _evenly(total: int, most: int, unit: int = 1) -> int:
 def _plan(layouts: list[Layout], width: int, formula: str, dtype: str) -> Call:
     (x, weight, *operands), known = layouts, instructions.current()
     out, words = floats_of((*x.shape[:-1], width), dtype), _words_of(x.dtype, x.shape[-1])
-    expect(x.dtype in (*known.floats, known.levels) and words > 0, "kernels cannot multiply these rows here")
+    expect(x.dtype in (*known.floats, torch.uint8) and words > 0, "kernels cannot multiply these rows here")
     panels_shape = _panels_shape(x.dtype, width, x.shape[-1])
     expect(weight.dtype == torch.int32 and weight.shape == panels_shape, "the weight's panels do not fit the rows")
     check_operands(out.shape, operands)
 
     rows = math.prod(x.shape[:-1])
-    block_rows, stretch = _evenly(rows, _BLOCK_ROWS, _HEIGHT), _evenly(words, _STRETCH_WORDS)
+    block_rows, stretch = _evenly(rows, _BLOCK_ROWS, _height(x.dtype)), _evenly(words, _STRETCH_WORDS)
     held = Scratch(block_rows * columns(), torch.float32 if x.dtype.is_floating_point else torch.int32)
     tasks = -(-rows // block_rows) * weight.shape[0]
     return Call(_product, tasks, x, weight.joined(), words, stretch, block_rows, held, out, formula, *operands)
@@ -159,6 +172,6 @@ def fused_product(
 ) -> Tensor:
     """A formula of elementwise ops, whose x0 is x times a weight of [width, inner], given as its `panels`.
 
-    x and the weight are both floats of one dtype, or both what `fused_levels` gives.
+    x and the weight are both floats of one dtype, or are what `fused_levels` and `weight_levels` give.
     """
     return launch(_plan, (_in_whole_words(x), weight, *operands), width, formula, dtype)

@@ -47,6 +47,10 @@ def _write_floats(tasks: Iterator[Value], per_task: Value, out: Matrix, formula:
             into[span] = values(span)
 
 
+def _swapped(x: Value, distance: int) -> Value:
+    return shuffle([lane ^ distance for lane in range(x.type.lanes)], x)
+
+
 def _turned(block: list[Value]) -> list[Value]:
     """The fast Hadamard transform: at each distance, a pair of values becomes its sum and its difference."""
     lanes = range(vector().lanes)
@@ -55,14 +59,14 @@ def _turned(block: list[Value]) -> list[Value]:
             block = [block[at ^ apart] - x if at & apart else x + block[at ^ apart] for at, x in enumerate(block)]
         else:
             signs = constant(vector(), [-1 if lane & distance else 1 for lane in lanes])
-            block = [x * signs + shuffle([lane ^ distance for lane in lanes], x) for x in block]
+            block = [x * signs + _swapped(x, distance) for x in block]
     return block
 
 
 def _write_levels(
-    tasks: Iterator[Value], per_task: Value, out: Matrix, held: Pointer, formula: str, *operands: Matrix
+    tasks: Iterator[Value], per_task: Value, out: Matrix, held: Pointer, in_pairs: bool, formula: str, *operands: Matrix
 ) -> None:
-    lanes, width, padded = vector().lanes, operands[0].width, out.width - LINE // out.dtype.itemsize
+    lanes, width, padded = vector().lanes, operands[0].width, out.width - LINE
     starts = range(0, int8.BLOCK, lanes)
     for levels, values in _rows_of(tasks, per_task, out, width, formula, operands):
         for start in starts:
@@ -76,6 +80,8 @@ def _write_levels(
             for start, x in zip(starts, _turned(block), strict=True):
                 held[Span(first + start)] = x
                 peak.value = at_least(peak.value, magnitude_bits(x))
+                if in_pairs:
+                    peak.value = at_least(peak.value, magnitude_bits(x + _swapped(x, 1)))
 
         step = across_lanes(at_least, peak.value).bits_as("float") / int8.TOP
         per_step = 1 / step
@@ -99,14 +105,14 @@ def _plan_floats(operands: list[Layout], formula: str, dtype: str) -> Call:
     return _plan(_write_floats, floats_of(_largest(operands), dtype), operands, formula)
 
 
-def _plan_levels(operands: list[Layout], formula: str) -> Call:
+def _plan_levels(operands: list[Layout], formula: str, in_pairs: bool) -> Call:
     shape = _levels_shape(_largest(operands))
-    return _plan(_write_levels, Layout(instructions.current().levels, shape), operands, Scratch(shape[-1]), formula)
+    return _plan(_write_levels, Layout(torch.uint8, shape), operands, Scratch(shape[-1]), in_pairs, formula)
 
 
 def _levels_shape(shape: tuple[Any, ...]) -> tuple[Any, ...]:
     *leading, width = shape
-    return *leading, width + -width % int8.BLOCK + LINE // instructions.current().levels.itemsize
+    return *leading, width + -width % int8.BLOCK + LINE
 
 
 @op(lambda formula, dtype, *operands: Fact(getattr(torch, dtype), _largest(operands)), reach=row_by_row, kernel=True)
@@ -115,22 +121,28 @@ def fused_rows(formula: str, dtype: str, *operands: Tensor) -> Tensor:
     return launch(_plan_floats, operands, formula, dtype)
 
 
-@op(
-    lambda formula, *operands: Fact(instructions.current().levels, _levels_shape(_largest(operands))),
-    reach=row_by_row,
-    kernel=True,
-)
+@op(lambda formula, *operands: Fact(torch.uint8, _levels_shape(_largest(operands))), reach=row_by_row, kernel=True)
 def fused_levels(formula: str, *operands: Tensor) -> Tensor:
     """A formula's rows, turned and rounded as `int8.rounded` says, in one pass.
 
     Each row holds its levels, and then a line of the cache filled with the float32 that one level is worth.
     """
-    return launch(_plan_levels, operands, formula)
+    return launch(_plan_levels, operands, formula, False)
+
+
+@op(lambda weight: Fact(torch.uint8, _levels_shape(weight.shape)), kernel=True)
+def weight_levels(weight: Tensor) -> Tensor:
+    """`fused_levels`, for the signed side of a product.
+
+    Without VNNI the step is about a third wider, so that the sum of two neighbours is a level too. Whatever bytes they
+    then meet, their two products fit in 16 bits.
+    """
+    return launch(_plan_levels, (weight,), "x0", not instructions.current().has_vnni)
 
 
 def split_levels(rows: Tensor) -> tuple[Tensor, Tensor]:
     """From what `fused_levels` gives: the levels, and each row's step."""
-    levels, steps = rows.split(rows.shape[-1] - LINE // rows.itemsize, -1)
+    levels, steps = rows.split(rows.shape[-1] - LINE, -1)
     return levels, steps.view(torch.float32)[..., :1]
 
 

@@ -1,7 +1,7 @@
 """The heart of every product: a tile of sums that stays in the registers.
 
-It works on 32-bit words. A word holds one float32, two bfloat16, or two or four 8-bit levels, and one instruction
-multiplies all that two words hold and adds it to a sum. So the same loop serves every dtype.
+It works on 32-bit words. A word holds one float32, two bfloat16, or two or four levels, and `dot` multiplies all that
+two words hold and adds it to a sum. So the same loop serves every dtype.
 """
 
 import operator
@@ -13,7 +13,7 @@ import torch
 from mmproj.runtime.cpu.fused.functions import nearest_integer
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cpu.jit.language import Type, Value, Variable, as_type, call, constant, loop, vector
-from mmproj.runtime.cpu.jit.memory import Pointer, Span
+from mmproj.runtime.cpu.jit.memory import ELEMENTS, Pointer, Span
 
 Tile = list[list[Variable]]
 """For each of its rows, a few vectors."""
@@ -58,14 +58,22 @@ def dot(dtype: torch.dtype, sums: Value, unsigned: Value, signed: Value) -> Valu
     """The sums, plus the products of what the words hold. The two sides differ only if they hold bytes."""
     if dtype == torch.float32:
         return sums + unsigned.bits_as("float") * signed.bits_as("float")
-    intrinsic = instructions.current().dots[dtype]
-    if dtype == torch.uint8:
-        return call(sums.type, intrinsic, sums, unsigned, signed)
-    pairs = Type("bfloat" if dtype == torch.bfloat16 else "i16", 2 * sums.type.lanes)
-    a, b = unsigned.cast("bitcast", pairs), signed.cast("bitcast", pairs)
-    return (
-        call(sums.type, intrinsic, sums, a, b) if dtype == torch.bfloat16 else sums + call(sums.type, intrinsic, a, b)
-    )
+    known, lanes = instructions.current(), sums.type.lanes
+    if dtype == torch.uint8 and known.has_vnni:
+        return call(sums.type, known.dots[dtype], sums, unsigned, signed)
+    parts = Type("bfloat" if dtype == torch.bfloat16 else ELEMENTS[dtype], per_word(dtype) * lanes)
+    a, b = unsigned.cast("bitcast", parts), signed.cast("bitcast", parts)
+    if dtype == torch.bfloat16:
+        return call(sums.type, known.dots[dtype], sums, a, b)
+    if dtype == torch.uint8:  # pairs of products come in 16 bits, and a product with ones sums those
+        pairs = Type("i16", 2 * lanes)
+        a, b = call(pairs, known.dots[dtype], a, b), constant(pairs, 1)
+    return sums + call(sums.type, known.dots[torch.int16], a, b)
+
+
+def takes_one_instruction(dtype: torch.dtype) -> bool:
+    """Whether `dot` does. If not, it needs registers for what lies between."""
+    return dtype.is_floating_point or instructions.current().has_vnni
 
 
 def empty_tile(dtype: torch.dtype, height: int) -> Tile:
@@ -80,9 +88,9 @@ def tile_places(tile: Tile) -> list[tuple[Span, Variable]]:
 def _words_at_once(dtype: torch.dtype) -> int:
     """For one round of a product's loop. Its own instructions slow a small tile, most of all on a core that is shared.
 
-    Beyond two words, LLVM reorders the sums of 16-bit products, and runs out of registers.
+    Beyond two words, LLVM reorders sums that are added apart from their products, and runs out of registers.
     """
-    if dtype == torch.int16:
+    if not takes_one_instruction(dtype):
         return 2
     return 4 if instructions.current().tile_vectors < 4 else 1
 

@@ -13,7 +13,7 @@ from mmproj.runtime.cpu.fused.attention import fused_attention
 from mmproj.runtime.cpu.fused.formulas import plainly
 from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
-from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows, values_of
+from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows, values_of, weight_levels
 from mmproj.runtime.cpu.int8 import TOLERANCE
 from mmproj.runtime.proofs import Noise, Trial, passes
 
@@ -39,13 +39,18 @@ def _levels(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
     return values_of(fused_levels.run(formula, *operands))[:, :_WIDTH], plainly(formula, *operands)
 
 
+def _weight(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
+    weight = noise(_ROWS, _WIDTH, dtype=node.operand("weight").dtype)
+    return values_of(weight_levels.run(weight))[:, :_WIDTH], weight.float()
+
+
 def _product(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
     formula, dtype, (own, _, *others) = node.operand("formula"), node.operand("dtype"), node.inputs
     kind = own.dtype if own.dtype.is_floating_point else torch.float32
     x, weight, operands = noise(_ROWS, _INNER, dtype=kind), noise(_WIDTH, _INNER, dtype=kind) / 6, _like(others, noise)
     exact = [each.float() for each in (x, weight)]
     if own.op is fused_levels:
-        x, weight = (fused_levels.run("x0", each) for each in (x, weight))
+        x, weight = fused_levels.run("x0", x), weight_levels.run(weight)
         exact = [values_of(each) for each in (x, weight)]
     result = fused_product.run(x, panels.run(weight), _INNER, _WIDTH, formula, dtype, *operands)
     return result, plainly(formula, ops.linear.run(*exact), *operands)
@@ -74,12 +79,15 @@ TRIALS: dict[Op, Trial] = {
     fused_levels: _levels,
     fused_product: _product,
     fused_rows: _rows,
+    weight_levels: _weight,
     windowed_attention: _windowed,
 }
 
 
 def is_sound(kernel: Node) -> bool:
     """Whether it passes its trial, and so do the kernels that round its inputs."""
-    rounds = kernel.op is fused_levels or (kernel.op is fused_attention and kernel.operand("products") == "int8")
-    inputs_are = all(is_sound(each) for each in kernel.inputs if each.op is fused_levels)
+    rounders = fused_levels, weight_levels
+    sides = (x.operand("weight") if x.op is panels else x for x in kernel.inputs)
+    rounds = kernel.op in rounders or (kernel.op is fused_attention and kernel.operand("products") == "int8")
+    inputs_are = all(is_sound(each) for each in sides if each.op in rounders)
     return inputs_are and passes(kernel, TRIALS[kernel.op], torch.device("cpu"), TOLERANCE if rounds else None)

@@ -33,22 +33,24 @@ class InstructionSet:
         return (torch.float32, torch.bfloat16) if torch.bfloat16 in self.dots else (torch.float32,)
 
     @property
-    def levels(self) -> torch.dtype:
-        """What holds an 8-bit number. Without VNNI, sums of byte products saturate, so it is held in 16 bits."""
-        return torch.uint8 if torch.uint8 in self.dots else torch.int16
+    def has_vnni(self) -> bool:
+        """Without it, two neighbouring products of bytes are first summed in 16 bits, where they may saturate."""
+        return any(feature.endswith("vnni") for feature in self.features)
 
 
 _AVX2 = "avx2", "fma3"
 _AVX512 = *_AVX2, "avx512_f", "avx512_bw", "avx512_dq", "avx512_vl"
 _VNNI = {torch.uint8: "llvm.x86.avx512.vpdpbusd.512"}
+_PAIRS_512 = {torch.uint8: "llvm.x86.avx512.pmaddubs.w.512", torch.int16: "llvm.x86.avx512.pmaddw.d.512"}
+_PAIRS_256 = {torch.uint8: "llvm.x86.avx2.pmadd.ub.sw", torch.int16: "llvm.x86.avx2.pmadd.wd"}
 _BF16 = {torch.bfloat16: "llvm.x86.avx512bf16.dpbf16ps.512"}
 
 INSTRUCTION_SETS = (
     InstructionSet("avx512_bf16", (*_AVX512, "avx512_vnni", "avx512_bf16"), 16, 4, _VNNI | _BF16),
     InstructionSet("avx512_vnni", (*_AVX512, "avx512_vnni"), 16, 4, _VNNI),
-    InstructionSet("avx512", _AVX512, 16, 4, {torch.int16: "llvm.x86.avx512.pmaddw.d.512"}),
+    InstructionSet("avx512", _AVX512, 16, 4, _PAIRS_512),
     InstructionSet("avx_vnni", (*_AVX2, "avx_vnni"), 8, 2, {torch.uint8: "llvm.x86.avx512.vpdpbusd.256"}),
-    InstructionSet("avx2", _AVX2, 8, 2, {torch.int16: "llvm.x86.avx2.pmadd.wd"}),
+    InstructionSet("avx2", _AVX2, 8, 2, _PAIRS_256),
 )
 """The best comes first."""
 
