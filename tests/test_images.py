@@ -10,11 +10,16 @@ import numpy as np
 import pillow_heif
 import pytest
 import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 
 from mmproj import MediaError, load_image
 from mmproj.media.image.pillow_limit import our_limit
+from mmproj.media.image.pixels import turned
 from mmproj.media.image.reading import image_size
+from mmproj.media.image.resize import render
+from mmproj.spec.geometry import View
 from tests.samples import gradient, photo, saved
 
 RGB = gradient()
@@ -120,6 +125,20 @@ def test_upright_exactly_once(format, orientation):
     for source in (data, lazy, lazy, ImageOps.exif_transpose(opened(io.BytesIO(data)))):
         assert image_size(source) == wanted.shape[:2]
         assert close(load_image(source), wanted, 3)
+
+
+@pytest.mark.parametrize("filter", ["bilinear", "bicubic", "lanczos"])
+@pytest.mark.parametrize("channels", [3, 4])
+@given(st.tuples(*[st.integers(1, 300)] * 2, *[st.integers(1, 60)] * 2), st.tuples(*[st.booleans()] * 3))
+@example((1500, 1100, 211, 307), (True, False, True))
+@example((1, 1, 5, 7), (True, True, False))
+@example((200, 9, 30, 20), (True, True, False))
+def test_a_turned_picture_is_resized_to_the_very_pixels_of_an_upright_one(filter, channels, sizes, turn):
+    stored = np.random.default_rng(0).integers(0, 256, (*sizes[:2], channels), np.uint8)
+    whole = View(*(lying := turned(stored, *turn)).shape[:2])
+    cropped = whole.crop(0, 0, -(-whole.height // 2), whole.width)
+    views = [each.resize(*sizes[2:], filter) for each in (whole, cropped, whole.resize(90, 70, filter))] + [cropped]
+    assert all(map(torch.equal, render(lying, views)(), render(lying.copy(order="C"), views)()))
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

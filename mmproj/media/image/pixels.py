@@ -14,7 +14,7 @@ from PIL import ExifTags, Image
 from mmproj.errors import MediaError
 
 Pixels = NDArray[np.uint8]
-"""[height, width, 3], or with that fourth byte."""
+"""[height, width, 3], or with that fourth byte. It may be a cropped or turned view."""
 
 MAX_PIXELS = 300_000_000
 MAX_FRAMES = 5_000_000
@@ -113,16 +113,18 @@ def of_array(array: NDArray[Any] | torch.Tensor) -> Pixels:
 
 
 def turned(pixels: Pixels, transpose: bool, flip_rows: bool, flip_columns: bool) -> Pixels:
-    """Transposed first, and then with the order of its rows or columns reversed."""
-    if not (transpose or flip_rows or flip_columns):
-        return pixels
-    whole = np.ascontiguousarray(pixels).view(np.uint32 if pixels.shape[2] == 4 else "V3")[..., 0]
-    whole = (whole.T if transpose else whole)[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1]
-    return np.ascontiguousarray(whole).view(np.uint8).reshape(*whole.shape, -1)
+    """A view: transposed first, and then with the order of its rows or columns reversed."""
+    return (pixels.swapaxes(0, 1) if transpose else pixels)[:: -1 if flip_rows else 1, :: -1 if flip_columns else 1]
+
+
+def dense(pixels: Pixels) -> Pixels:
+    """Contiguous. Moving whole pixels is several times faster than moving their bytes."""
+    whole = pixels.view(np.uint32 if pixels.shape[2] == 4 else "V3")
+    return whole.ravel().view(np.uint8).reshape(pixels.shape)
 
 
 def rgb(pixels: Pixels) -> Pixels:
     """Without the fourth byte, and contiguous."""
-    if pixels.shape[2] == 3:
-        return np.ascontiguousarray(pixels)
+    if (pixels := dense(pixels)).shape[2] == 3:
+        return pixels
     return np.stack([pixels[..., channel] for channel in range(3)], axis=-1)  # several times faster than one copy

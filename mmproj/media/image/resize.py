@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from mmproj.media.image.pixels import Pixels, check_size, rgb
+from mmproj.media.image.pixels import Pixels, check_size, dense, rgb
 from mmproj.spec.geometry import View
 
 Resizer = Callable[[Tensor, tuple[int, int], str], Tensor]
@@ -45,7 +45,7 @@ def render(pixels: Pixels, views: Sequence[View], on_device: Resizer | None = No
     """
     largest = max(math.prod(step.size) for view in views for step in _steps(view)[:-1] or [view])
     if on_device is not None and math.prod(pixels.shape[:2]) <= 2 * largest:
-        whole = torch.from_numpy(np.ascontiguousarray(pixels))
+        whole = torch.from_numpy(dense(pixels))
         return lambda: [each[..., :3].reshape(-1, 3) for each in _all_rendered(whole, views, on_device)]
     rendered = [torch.from_numpy(rgb(each)).view(-1, 3) for each in _all_rendered(pixels, views, _resized)]
     return lambda: rendered
@@ -76,8 +76,18 @@ def _padded(pixels: Any, view: View) -> Tensor:
 
 
 def _resized(pixels: Pixels, size: tuple[int, int], filter: str) -> Pixels:
+    """A photo that is stored on its side is stood up once it is small. At full size that takes as long as decoding."""
+    is_on_its_side = abs(pixels.strides[0]) < abs(pixels.strides[1])
+    if not is_on_its_side or 2 * math.prod(size) > math.prod(pixels.shape[:2]):
+        return _interpolated(pixels, size, filter)
+    # Each pass rounds to bytes, so they must keep their order: first the one along the upright rows.
+    narrowed = _interpolated(pixels.swapaxes(0, 1), (size[1], len(pixels)), filter)
+    return dense(_interpolated(narrowed, (size[1], size[0]), filter).swapaxes(0, 1))
+
+
+def _interpolated(pixels: Pixels, size: tuple[int, int], filter: str) -> Pixels:
     if filter == "lanczos" and not _TORCH_HAS_LANCZOS:
         return np.array(Image.fromarray(rgb(pixels)).resize(size[::-1], Image.Resampling.LANCZOS))
     # uint8 with the channels last takes torch's vectorised path.
-    batch = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-    return F.interpolate(batch, size, mode=filter, antialias=True)[0].permute(1, 2, 0).numpy()
+    batch = torch.from_numpy(dense(pixels))[None].permute(0, 3, 1, 2)
+    return F.interpolate(batch, size, mode=filter, antialias=True)[0].permute(1, 2, 0).contiguous().numpy()
