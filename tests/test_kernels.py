@@ -284,6 +284,7 @@ def _attention(lengths=(4,), k=(4, 2, 8), table=None, scale=1.0):
         (lambda: _attention(table=torch.ones(3, 1, 4)), "one angle per pair"),
         (lambda: _attention(table=torch.ones(4, 1, 4, dtype=BF16)), "tables are float32"),
         (lambda: _attention(scale=-1.0), "scale is positive"),
+        (lambda: fused_attention.run(*torch.ones(3, 1, 1, 4097), torch.tensor([1]), 1.0, "int8"), "too wide"),
     ],
 )
 def test_what_would_leave_the_buffers_is_refused(call, complaint):

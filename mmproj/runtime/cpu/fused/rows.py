@@ -23,7 +23,7 @@ from mmproj.runtime.cpu.jit.language import (
     at_most,
     constant,
     loop,
-    shuffle,
+    swapped,
     vector,
 )
 from mmproj.runtime.cpu.jit.launching import launch
@@ -47,10 +47,6 @@ def _write_floats(tasks: Iterator[Value], per_task: Value, out: Matrix, formula:
             into[span] = values(span)
 
 
-def _swapped(x: Value, distance: int) -> Value:
-    return shuffle([lane ^ distance for lane in range(x.type.lanes)], x)
-
-
 def _turned(block: list[Value]) -> list[Value]:
     """The fast Hadamard transform: at each distance, a pair of values becomes its sum and its difference."""
     lanes = range(vector().lanes)
@@ -59,7 +55,7 @@ def _turned(block: list[Value]) -> list[Value]:
             block = [block[at ^ apart] - x if at & apart else x + block[at ^ apart] for at, x in enumerate(block)]
         else:
             signs = constant(vector(), [-1 if lane & distance else 1 for lane in lanes])
-            block = [x * signs + _swapped(x, distance) for x in block]
+            block = [x * signs + swapped(x, distance) for x in block]
     return block
 
 
@@ -81,7 +77,7 @@ def _write_levels(
                 held[Span(first + start)] = x
                 peak.value = at_least(peak.value, magnitude_bits(x))
                 if in_pairs:
-                    peak.value = at_least(peak.value, magnitude_bits(x + _swapped(x, 1)))
+                    peak.value = at_least(peak.value, magnitude_bits(x + swapped(x, 1)))
 
         step = across_lanes(at_least, peak.value).bits_as("float") / int8.TOP
         per_step = 1 / step

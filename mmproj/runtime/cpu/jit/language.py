@@ -156,6 +156,11 @@ def shuffle(places: Sequence[int], a: Value, b: Value | None = None) -> Value:
     return emit(Type(a.type.element, len(places)), f"shufflevector {a}, {a if b is None else b}, {order}")
 
 
+def swapped(x: Value, distance: int) -> Value:
+    """Each lane changes places with the one this far away, which is a power of 2."""
+    return shuffle([lane ^ distance for lane in range(x.type.lanes)], x)
+
+
 def where(condition: Value, a: Operand, b: Operand) -> Value:
     a, b = alike(a, b)
     return emit(a.type, f"select {condition}, {a}, {b}")
@@ -178,7 +183,7 @@ def round_up(count: Value, unit: int) -> Value:
 def across_lanes(join: Callable[[Value, Value], Value], x: Value) -> Value:
     """The sum of x's lanes, or whatever else `join` makes of them, in every lane."""
     for step in range(x.type.lanes.bit_length() - 1):
-        x = join(x, shuffle([lane ^ (1 << step) for lane in range(x.type.lanes)], x))
+        x = join(x, swapped(x, 1 << step))
     return x
 
 
