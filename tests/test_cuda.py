@@ -1,7 +1,6 @@
 """All of the CUDA target that a CPU can run: its kernels in Triton's interpreter, and replay from static buffers."""
 
 import sys
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -17,6 +16,7 @@ from mmproj.media.image.resize import render
 from mmproj.runtime import binding, buckets, cuda, proofs
 from mmproj.runtime.cuda import kernels, replay, rows
 from mmproj.spec.geometry import View
+from tests.cards import Pretend
 from tests.inputs import graph_inputs
 from tests.samples import error, photo, voice
 from tests.tiny import TOWERS
@@ -49,13 +49,8 @@ class Tape:
 def tape(monkeypatch):
     """Makes the CPU take the CUDA target's graphs."""
     tape = Tape()
-
-    class Pretend(cuda.Cuda):
-        selected, recorder, queue = (lambda self: nullcontext()), (lambda self: tape), (lambda self: None)
-
-        def upload(self, tensor):
-            return tensor.contiguous()
-
+    monkeypatch.setattr(Pretend, "recorder", lambda self: tape)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setitem(binding._TARGETS, "cpu", Pretend)
     monkeypatch.setattr(proofs, "_flaws", {})
     return tape
@@ -102,13 +97,22 @@ def test_without_triton_the_plain_ops_run(tiny, front, request, monkeypatch):
     assert {"resize", "packed_attention(float32, 16)"} < runtime.flaws(CPU).keys()
 
 
+@pytest.mark.parametrize("compile", [False, True])
+def test_a_card_before_ampere_keeps_torchs_attention(tiny, front, request, monkeypatch, compile):
+    wanted, _ = front("qwen2_5_vl").encode_image(photo(50, 70)), request.getfixturevalue("quick_tape")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    ours = mmproj.load(tiny("qwen2_5_vl"), device="cpu", dtype="float32", compile=compile)
+    assert error(ours.encode_image(photo(50, 70)).tensor, wanted.tensor) < 1e-4
+    assert not ours.pipeline("image").plan.hir.find(kernels.packed_attention)
+
+
 @settings(max_examples=12)
 @given(st.lists(st.integers(0, 200), min_size=1, max_size=3).filter(sum), st.sampled_from([8, 16, 24, 64, 72, 104]))
 def test_packed_attention_takes_any_segments_and_reads_no_padding(lengths, width):
     segments, count = torch.tensor(lengths), sum(lengths)
     qkv = torch.randn(count + 5, 3, 2, width, generator=torch.Generator().manual_seed(count))
     qkv[count:] = torch.nan
-    (blocks,) = evaluate([kernels.query_blocks(ops.sizes(1).reshape(-1))], lambda sizes: segments[:, None])
+    (blocks,) = evaluate([kernels.query_blocks(ops.sizes(1).reshape(-1), qkv.dtype)], lambda sizes: segments[:, None])
     result = kernels.packed_attention.run(*qkv.unbind(1), segments, 0.7, torch.cat([blocks, blocks * 0]))
     assert error(result[:count], ops.attention.run(*qkv[:count].unbind(1), segments, 0.7)) < 1e-5
 

@@ -20,10 +20,14 @@ from mmproj.runtime.proofs import proven
 from mmproj.runtime.target import Resizer, Run, Target
 
 
+def _is_ampere_or_later(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
 class Cuda(Target):
     @staticmethod
     def computes(device: torch.device, dtype: torch.dtype) -> bool:
-        return torch.cuda.get_device_capability(device)[0] >= 8 if dtype == torch.bfloat16 else dtype.is_floating_point
+        return _is_ampere_or_later(device) if dtype == torch.bfloat16 else dtype.is_floating_point
 
     @property
     def capacity(self) -> int:
@@ -34,7 +38,9 @@ class Cuda(Target):
 
     def phases(self) -> dict[str, Phase]:
         first: dict[str, Phase] = {"merge": merge_projections, "align": align_hidden_widths}
-        return {**first, **super().phases(), "kernels": partial(choose_kernels, device=self.device)}
+        # On an earlier card, such as a T4, Triton's products use no tensor cores. torch's attention does.
+        kernels = partial(choose_kernels, device=self.device, packs_attention=_is_ampere_or_later(self.device))
+        return {**first, **super().phases(), "kernels": kernels}
 
     def lower(self, hir: Module) -> tuple[fx.GraphModule, list[Operand]]:
         return lower(hir, gathers=True)

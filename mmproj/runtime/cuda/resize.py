@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from mmproj.runtime.cuda.rows import COMPILER_OPTIONS
 from mmproj.runtime.proofs import Noise
 
 Array = NDArray[Any]
@@ -57,7 +58,7 @@ def resized(upload: Callable[[Tensor], Tensor], pixels: Tensor, size: tuple[int,
             table, bits = _table(pixels.shape[axis], size[axis], filter)
             out = pixels.new_empty((len(pixels) if axis else size[0], size[1], 3))
             layout = out.numel(), size[1], *pixels.stride()[:2], table.shape[1] - 1, bits, axis == 0, _BLOCK
-            programs.resample[(-(-out.numel() // _BLOCK),)](pixels, upload(table), out, *layout)
+            programs.resample[(-(-out.numel() // _BLOCK),)](pixels, upload(table), out, *layout, **COMPILER_OPTIONS)
             pixels = out
     return pixels
 

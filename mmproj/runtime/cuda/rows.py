@@ -19,6 +19,8 @@ from mmproj.hir.facts import static
 from mmproj.hir.node import OPS
 from mmproj.runtime.proofs import Noise, proven, tolerance_of
 
+COMPILER_OPTIONS = {"enable_fp_fusion": True}
+"""A product and a sum may be one instruction. Triton 3.9 warns unless a launch says so, as its default is to change."""
 WHOLE_LINE = {ops.layer_norm, ops.rms_norm, ops.rotate}
 """These read across a line, so a tile must hold all of it."""
 _UNCHANGED = {ops.cast, ops.delicate}
@@ -137,7 +139,7 @@ class Stretch:
             count, strides = like.shape[0], [inputs[number].stride(0) for number in with_rows]
             outputs = [like.new_empty((count, *row), dtype=dtype) for dtype in dtypes]
             grid = -(-count * parts // lines), across
-            _compiled(source)[grid](*inputs, *outputs, *strides, count * parts, num_warps=warps)
+            _compiled(source)[grid](*inputs, *outputs, *strides, count * parts, num_warps=warps, **COMPILER_OPTIONS)
             return outputs
 
         return run
