@@ -42,6 +42,7 @@ parser.add_argument("--offline", action="store_true", help="random weights for e
 parser.add_argument("--quick", action="store_true", help="the main sections alone, in bfloat16, offline")
 parser.add_argument("--minutes", type=int, default=2, help="how long the conformer streams")
 parser.add_argument("--speech", nargs="+", metavar="FILE", help="recordings of speech, for fidelity")
+parser.add_argument("--instructions", choices=fidelity.SETS, help="for fidelity; one that this CPU lacks is emulated")
 parser.add_argument("--scratch", type=Path, default=Path(tempfile.gettempdir(), "mmproj-benchmark"), help="needs 10 GB")
 args = parser.parse_args(namespace=argparse.Namespace(started=time.monotonic()))
 if args.quick:

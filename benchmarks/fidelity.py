@@ -4,6 +4,7 @@ import io
 import re
 import tempfile
 import textwrap
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +18,9 @@ from PIL import Image, ImageDraw
 import mmproj
 from benchmarks.timing import header, row
 from mmproj import runtime
+from mmproj.runtime.cpu.jit.instructions import INSTRUCTION_SETS
 from mmproj.tools.reference import relative_error
+from tests.emulation import running
 from tests.samples import saved
 
 SMOLVLM, DOCLING = "HuggingFaceTB/SmolVLM-256M-Instruct", "ibm-granite/granite-docling-258M"
@@ -27,6 +30,7 @@ TOKENS = 48
 PHOTOS = ["astronaut", "coffee", "chelsea", "rocket", "hubble_deep_field", "immunohistochemistry", "camera", "coins"]
 SCANS = ["page", "text", "horse", "logo"]
 WINDOW = 480_000
+SETS = {each.name: each for each in INSTRUCTION_SETS}
 
 
 def _page(number):
@@ -136,9 +140,10 @@ def _speech(model, files):
 @torch.no_grad()
 def run(args):
     header("model and input", "against float32", "error", "mean cosine", "mean KL", "likeliest token changed")
-    for model, kinds in ((SMOLVLM, ["photos", "documents"]), (DOCLING, ["documents"])):
-        if re.search(args.only, model):
-            _pictures(model, kinds)
-    for model in WHISPERS:
-        if args.speech and re.search(args.only, model):
-            _speech(model, args.speech)
+    with running(SETS[args.instructions]) if args.instructions else nullcontext():
+        for model, kinds in ((SMOLVLM, ["photos", "documents"]), (DOCLING, ["documents"])):
+            if re.search(args.only, model):
+                _pictures(model, kinds)
+        for model in WHISPERS:
+            if args.speech and re.search(args.only, model):
+                _speech(model, args.speech)

@@ -1,4 +1,4 @@
-"""The fused kernels against their plain ops, on every instruction set that runs here, between guard regions."""
+"""The fused kernels against their plain ops, on every instruction set, between guard regions."""
 
 import ctypes
 import math
@@ -15,6 +15,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import mmproj
+from mmproj import builders
 from mmproj.hir import ops
 from mmproj.runtime.cpu import int8
 from mmproj.runtime.cpu.fused.attention import fused_attention
@@ -24,6 +25,7 @@ from mmproj.runtime.cpu.fused.products import fused_product, panels
 from mmproj.runtime.cpu.fused.rows import fused_levels, fused_rows, values_of, weight_levels
 from mmproj.runtime.cpu.jit import instructions, launching
 from mmproj.runtime.proofs import dtype_name
+from tests.emulation import running
 from tests.samples import error, photo
 
 pytestmark = pytest.mark.skipif(not instructions.supported(), reason="there are no fused kernels here")
@@ -66,7 +68,7 @@ def on_each_set(*kinds):
     """Runs a test for each instruction set, and each of these kinds of product that it has."""
     cases = [
         pytest.param(known, kind, id=f"{known.name}-{dtype_name(kind)}")
-        for known in instructions.supported()
+        for known in instructions.INSTRUCTION_SETS
         for kind in kinds
         if kind == torch.int8 or kind in known.floats
     ]
@@ -74,9 +76,9 @@ def on_each_set(*kinds):
 
 
 @pytest.fixture
-def known(request, monkeypatch):
-    monkeypatch.setattr(instructions, "chosen", lambda: request.param)
-    return request.param
+def known(request):
+    with running(request.param) as known:
+        yield known
 
 
 def multiplied(kind, x, weight, formula="x0", *operands):
@@ -336,6 +338,18 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
     monkeypatch.setenv("MMPROJ_INSTRUCTIONS", "mmx")
     with pytest.raises(mmproj.ConfigError, match=r"choose from .*avx2, none"):
         instructions.chosen.__wrapped__()
+
+
+@on_each_set(F32, BF16, torch.int8)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "whisper"])
+def test_a_whole_tower_runs_in_kernels(tiny, known, kind, name):
+    checkpoint = mmproj.open_checkpoint(tiny(name))
+    (modality, *_) = builders.modalities(checkpoint.config)
+    graph, inputs = builders.build_graph(checkpoint.config, modality), mmproj.graph_inputs(checkpoint.config, modality)
+    wanted = mmproj.bind(graph, checkpoint, "cpu", "float32", stop_after="precision")(*inputs)
+    plan = mmproj.bind(graph, checkpoint, "cpu", dtype_name(kind))
+    assert plan.hir.find(fused_attention) and mmproj.runtime.flaws(plan.target.device) == {}
+    assert error(plan(*inputs), wanted) < (1e-4 if kind == F32 else 4e-2)
 
 
 def test_a_whole_tower_runs_on_avx2_alone(tiny, front, tmp_path):
