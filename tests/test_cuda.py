@@ -124,6 +124,13 @@ def test_a_fused_clamp_hides_no_nan(tape):
     assert result[0, 0].isnan() and result[0, 1:4].tolist() == [1, 0, 0.5]
 
 
+def test_a_fused_norm_leaves_nothing_of_a_flat_row(tape):
+    x = ops.media("x", ops.sizes(1).reshape(-1), torch.float32, (6912,))
+    steps, greys = [ops.layer_norm(x, 1e-5, None, None)], torch.arange(0, 256, 15)[:, None].repeat(1, 6912) / 255
+    (result,) = rows.Stretch([x], steps, steps).kernel(CPU)(greys)
+    assert result.abs().max() < 1e-7
+
+
 def test_odd_hidden_widths_are_aligned(tiny):
     graph = mmproj.build_vision_projection_graph(mmproj.load_config(tiny("qwen2_5_vl")))
     widths = [{node.width for node in hir.find(ops.linear)} for hir in (graph.hir, align_hidden_widths(graph.hir).hir)]

@@ -116,6 +116,13 @@ def test_rows_follow_their_formula(known, kind, formula, count, width, seed):
 
 
 @on_each_set(F32)
+@pytest.mark.parametrize("width", [768, 6912, 6915])
+def test_a_norm_leaves_nothing_of_a_flat_row(known, kind, width):
+    greys, scale = torch.arange(256).byte()[:, None].repeat(1, width), torch.full((width,), 1 / 255)
+    assert run(fused_rows, "layer_norm(mul(x0, x1), 1e-05, None, None)", "float32", greys, scale).abs().max() < 1e-7
+
+
+@on_each_set(F32)
 @pytest.mark.parametrize("formula", [*(f"{name}(x0)" for name in ops.ACTIVATIONS), "clamp(x0, -1.0, 30)"])
 def test_functions_hold_at_the_extremes(known, kind, formula):
     x = torch.cat([torch.tensor([*EXTREMES, math.nan]), torch.linspace(0, 12, 999)])

@@ -75,7 +75,10 @@ def rms_norm(x: tl.tensor, eps: tl.tensor, weight: tl.tensor, column: tl.tensor,
 def layer_norm(
     x: tl.tensor, eps: tl.tensor, weight: tl.tensor, bias: tl.tensor, column: tl.tensor, width: tl.constexpr
 ) -> tl.tensor:
-    x = rms_norm(x - tl.sum(tl.where(column < width, x, 0.0), 1, keep_dims=True) / width, eps, weight, column, width)
+    """It centres twice, or a flat row would hold the mean's rounding error, which the norm then magnifies."""
+    for _ in tl.static_range(2):
+        x -= tl.sum(tl.where(column < width, x, 0.0), 1, keep_dims=True) / width
+    x = rms_norm(x, eps, weight, column, width)
     if bias is not None:
         x += bias
     return x

@@ -19,8 +19,8 @@ from mmproj.hir.node import op_named
 from mmproj.runtime.cpu.fused.functions import ELEMENTWISE, sqrt
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cpu.jit.calls import Layout
-from mmproj.runtime.cpu.jit.language import Type, Value
-from mmproj.runtime.cpu.jit.memory import Span, sum_along
+from mmproj.runtime.cpu.jit.language import Type, Value, at_least
+from mmproj.runtime.cpu.jit.memory import Span, sums_along
 
 NORMS = ops.layer_norm, ops.rms_norm
 Row = Callable[[Span], Value]
@@ -61,13 +61,28 @@ def _at(function: Callable[..., Value], args: Sequence[Any], span: Span) -> Valu
     return function(*(arg(span) if callable(arg) else arg for arg in args))
 
 
-def _mean(width: Value, row: Row) -> Value:
-    return sum_along(width, row) / width.cast("sitofp", Type("float"))
+def _means(width: Value, *rows: Row) -> list[Value]:
+    return [total / width.cast("sitofp", Type("float")) for total in sums_along(width, *rows)]
+
+
+def _squared(x: Row) -> Row:
+    return partial(_at, lambda y: y * y, (x,))
+
+
+def _centred(width: Value, x: Row) -> tuple[Row, Value]:
+    """The row less its mean, and its variance.
+
+    A flat row, such as a patch of plain paper, would hold nothing but the mean's rounding error, which the norm then
+    magnifies. So the second pass finds that error too.
+    """
+    nearly = partial(_at, operator.sub, (x, *_means(width, x)))
+    rest, square = _means(width, nearly, _squared(nearly))
+    return partial(_at, operator.sub, (nearly, rest)), at_least(square - rest * rest, 0)
 
 
 def _normed(width: Value, centre: bool, x: Row, eps: float, weight: Row | None, bias: Row | None = None) -> Row:
-    centred = partial(_at, operator.sub, (x, _mean(width, x))) if centre else x
-    factor = 1 / sqrt(_mean(width, partial(_at, lambda y: y * y, (centred,))) + eps)
+    centred, variance = _centred(width, x) if centre else (x, _means(width, _squared(x))[0])
+    factor = 1 / sqrt(variance + eps)
 
     def normed(span: Span) -> Value:
         y = centred(span) * factor

@@ -14,11 +14,11 @@ from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cpu.jit.calls import Call, Layout, Scratch
 from mmproj.runtime.cpu.jit.language import Value, Variable, across_lanes, at_least, at_most, constant, loop, vector
 from mmproj.runtime.cpu.jit.launching import launch
-from mmproj.runtime.cpu.jit.memory import Matrix, Pointer, Span, spans, sum_along
+from mmproj.runtime.cpu.jit.memory import Matrix, Pointer, Span, spans, sums_along
 
 
 def _score(query: Pointer, key: Pointer, offset: Pointer, width: Value) -> Value:
-    return sum_along(width, lambda span: query[span] * (key[span] + offset[span]))
+    return sums_along(width, lambda span: query[span] * (key[span] + offset[span]))[0]
 
 
 def _attend(
@@ -49,7 +49,7 @@ def _attend(
             for span in spans(seen):
                 scores[span] = exp2((scores[span] - best) * LOG2_E)
 
-            share = 1 / sum_along(seen, scores.__getitem__)
+            share = 1 / sums_along(seen, scores.__getitem__)[0]
             for span in spans(width):
                 total = Variable(constant(vector(), 0))
                 for back in loop(seen):

@@ -65,12 +65,13 @@ def spans(width: Value) -> Iterator[Span]:
         yield Span.within(width, whole)
 
 
-def sum_along(width: Value, row: Callable[[Span], Value]) -> Value:
-    """The sum of a row's values, in every lane."""
-    total = Variable(constant(vector(), 0))
+def sums_along(width: Value, *rows: Callable[[Span], Value]) -> list[Value]:
+    """The sum of each row's values, in every lane. One pass takes them all."""
+    totals = [Variable(constant(vector(), 0)) for _ in rows]
     for span in spans(width):
-        total.value += span.masked(row(span))
-    return across_lanes(operator.add, total.value)
+        for total, row in zip(totals, rows, strict=True):
+            total.value += span.masked(row(span))
+    return [across_lanes(operator.add, total.value) for total in totals]
 
 
 def to_bfloat16(x: Value) -> Value:
