@@ -210,6 +210,14 @@ def test_attention_is_right_at_any_size_of_scores(known, kind, size):
 
 
 @on_each_set(torch.int8)
+def test_one_large_channel_leaves_a_query_fine_enough(known, kind):
+    q, k, v = noise(0)(3, 300, 2, 64)
+    q[..., 5] += 20
+    k[..., 5] *= 4
+    assert error(*attended(kind, torch.stack([q, k, v]), [300], 0.02)) < 2e-2
+
+
+@on_each_set(torch.int8)
 def test_many_small_weights_are_not_rounded_away(known, kind):
     q, k, v = torch.zeros(3, 120, 1, 16)
     q[:], k[0], v[1:] = 1, 7 / 16, 1  # each of the other keys weighs a quarter of a level

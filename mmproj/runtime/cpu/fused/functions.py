@@ -1,4 +1,4 @@
-"""Functions of each lane of a vector. A NaN that goes into one comes out of it."""
+"""Functions of a vector, mostly lane by lane. A NaN that goes into one comes out of it."""
 
 import math
 import operator
@@ -7,7 +7,18 @@ from collections.abc import Callable, Sequence
 from mmproj.hir import Op, ops
 from mmproj.hir.ops.elementwise import QUICK_GELU_SLOPE, sub, truediv
 from mmproj.runtime.cpu.jit import instructions
-from mmproj.runtime.cpu.jit.language import Operand, Type, Value, alike, at_least, at_most, call, constant, where
+from mmproj.runtime.cpu.jit.language import (
+    Operand,
+    Type,
+    Value,
+    alike,
+    at_least,
+    at_most,
+    call,
+    constant,
+    swapped,
+    where,
+)
 
 LOG2_E = math.log2(math.e)
 _ROUNDER = 1.5 * 2**23
@@ -32,6 +43,14 @@ def nearest_integer(x: Value) -> Value:
 def magnitude_bits(x: Value) -> Value:
     """They sort as the magnitudes do, with NaN above all, so a search for the largest cannot miss one."""
     return abs(x).bits_as("i32")
+
+
+def hadamard(x: Value, size: int) -> Value:
+    """Each group of `size` lanes times a Hadamard matrix: at each distance, a pair becomes its sum and difference."""
+    for distance in (1 << step for step in range(size.bit_length() - 1)):
+        signs = constant(x.type, [-1 if lane & distance else 1 for lane in range(x.type.lanes)])
+        x = x * signs + swapped(x, distance)
+    return x
 
 
 def sqrt(x: Value) -> Value:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from mmproj.runtime.cpu.fused.functions import EXP2, exp2, magnitude_bits, nearest_integer
+from mmproj.runtime.cpu.fused.functions import EXP2, exp2, hadamard, magnitude_bits, nearest_integer
 from mmproj.runtime.cpu.fused.tiles import (
     ZERO,
     as_floats,
@@ -48,6 +48,8 @@ WIDEST_ROUNDED = 4096
 """The scores of a wider head's levels might not fit in 32 bits."""
 _FINE_TOP, _FINE_ONE = 511, 2**14
 """In 16 bits: the highest level, and the weight of a block's highest score."""
+_MIXED = 8
+"""As bytes, queries and keys are turned in groups of so many channels. Larger groups gain no more."""
 _AHEAD = 16
 """Rows are fetched from memory this long before they are needed."""
 _FIXED_POINT = 2.0**15
@@ -158,6 +160,15 @@ class Head:
                 for span in spans(self.width):
                     into[span] = x[at][span]
 
+    @property
+    def _scored_width(self) -> Value:
+        return round_up(self.width, _MIXED) if self._dtype == torch.uint8 else self.width
+
+    def _mix(self, rows: Value) -> None:
+        """One large channel would make a query's step too coarse for the others. The turn cancels in a score."""
+        for span in map(Span, loop(rows * self.pitch, vector().lanes)) if self._dtype == torch.uint8 else ():
+            self.staged[span] = hadamard(self.staged[span] * _MIXED**-0.5, _MIXED)
+
     def _channels(self, rows: Value, steps: Pointer) -> Iterator[tuple[Span, Value, Value]]:
         """A loop over the staged channels. For levels, it finds their steps, and gives their middles and 1 / step."""
         for span in map(Span, loop(self.pitch, vector().lanes)):
@@ -171,6 +182,7 @@ class Head:
     def take_keys(self, k: Matrix, first: Value, count: Value, rotary: Rotary | None) -> None:
         """As levels, they lose what all keys share, which the softmax ignores. Their steps go into the queries."""
         self._stage(k, first, count, rows := round_up(count, key_unit()), rotary)
+        self._mix(rows)
         for span, middle, per_step in self._channels(rows, self.key_steps):
             for row in loop(rows):
                 x = (self.staged + row * self.pitch)[span]
@@ -190,7 +202,8 @@ class Head:
     def take_queries(self, q: Matrix, first: Value, count: Value, rotary: Rotary | None) -> None:
         """Vectors past the last query keep whatever they held, which reaches no other lane."""
         lanes, per = vector().lanes, per_word(self._dtype)
-        self._stage(q, first, count, round_up(count, lanes), rotary)
+        self._stage(q, first, count, rows := round_up(count, lanes), rotary)
+        self._mix(rows)
         for query in loop(count, lanes):
             own, factor = self.sums + query, as_type(vector(), self.scale)  # the sums are not yet in use
             for channel in loop(self.pitch, lanes):
@@ -198,7 +211,7 @@ class Head:
                     (own + channel * columns())[Span(at * columns())] = x
             if self._has_levels:
                 peak = Variable(magnitude_bits(constant(vector(), TINY)))
-                for channel in loop(self.width):
+                for channel in loop(self._scored_width):
                     own[Span(channel * columns())] = x = own[Span(channel * columns())] * self.key_steps[channel]
                     peak.value = at_least(peak.value, magnitude_bits(x))
                 step = peak.value.bits_as("float") / self._top
@@ -217,7 +230,8 @@ class Head:
 
     def _score(self, first: Value, count: Value) -> list[Value]:
         """A block of keys times the queries. It gives each query's highest score."""
-        highest, words = [Variable(constant(vector(), -math.inf)) for _ in tile_spans()], self._words(self.width)
+        highest = [Variable(constant(vector(), -math.inf)) for _ in tile_spans()]
+        words = self._words(self._scored_width)
         for top in loop(count, height()):
             keys = [self.keys + (first + top + row) * self.pitch for row in range(height())]
             own, tile = self.scores + top * columns(), empty_tile(self._dtype, height())

@@ -11,7 +11,7 @@ from mmproj.hir import Fact, Node
 from mmproj.hir.node import op, row_by_row
 from mmproj.runtime.cpu import int8
 from mmproj.runtime.cpu.fused.formulas import Row, check_operands, floats_of, row_of
-from mmproj.runtime.cpu.fused.functions import magnitude_bits, nearest_integer
+from mmproj.runtime.cpu.fused.functions import hadamard, magnitude_bits, nearest_integer
 from mmproj.runtime.cpu.fused.tiles import ZERO
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cpu.jit.calls import Call, Layout, Scratch
@@ -48,14 +48,10 @@ def _write_floats(tasks: Iterator[Value], per_task: Value, out: Matrix, formula:
 
 
 def _turned(block: list[Value]) -> list[Value]:
-    """The fast Hadamard transform: at each distance, a pair of values becomes its sum and its difference."""
-    lanes = range(vector().lanes)
-    for distance in (1 << step for step in range(int8.BLOCK.bit_length() - 1)):
-        if apart := distance // len(lanes):
-            block = [block[at ^ apart] - x if at & apart else x + block[at ^ apart] for at, x in enumerate(block)]
-        else:
-            signs = constant(vector(), [-1 if lane & distance else 1 for lane in lanes])
-            block = [x * signs + swapped(x, distance) for x in block]
+    """The fast Hadamard transform: within each vector, and then across them."""
+    block = [hadamard(x, vector().lanes) for x in block]
+    for apart in (1 << step for step in range(len(block).bit_length() - 1)):
+        block = [block[at ^ apart] - x if at & apart else x + block[at ^ apart] for at, x in enumerate(block)]
     return block
 
 
