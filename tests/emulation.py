@@ -1,6 +1,6 @@
 """Runs a better instruction set's kernels on AVX2, by writing out each instruction that it lacks.
 
-They follow Intel's manual, except that the bfloat16 ones keep denormal numbers.
+Unlike the real ones, those for floats keep denormal numbers, and may round the last bit otherwise.
 """
 
 import math
@@ -42,10 +42,8 @@ def pmaddw(x, y):
 
 
 def dpbf16ps(sums, x, y):
-    low, high = zip(
-        *([(part << 16).bits_as("float") for part in _parts(each, 16, False)] for each in (x, y)), strict=True
-    )
-    return sums + math.prod(high) + math.prod(low)
+    x, y = ([(part << 16).bits_as("float") for part in _parts(each, 16, False)] for each in (x, y))
+    return sums + x[1] * y[1] + x[0] * y[0]
 
 
 def cvtneps2bf16(x):
@@ -87,6 +85,7 @@ def running(known):
     patches = [
         (instructions, "chosen", lambda: known),
         (onednn, "has_bfloat16", lambda: torch.bfloat16 in known.floats),
+        (onednn, "has_amx", lambda: False),
         (proofs, "_flaws", {}),
     ]
     if known not in supported:
