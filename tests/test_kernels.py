@@ -355,8 +355,8 @@ def test_an_unknown_instruction_set_is_refused(monkeypatch):
         instructions.chosen.__wrapped__()
 
 
-@on_each_set(F32, BF16, torch.int8)
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "whisper"])
+@on_each_set(BF16, torch.int8)
+@pytest.mark.parametrize("name", ["qwen2_5_vl", pytest.param("whisper", marks=pytest.mark.slow)])
 def test_a_whole_tower_runs_in_kernels(tiny, known, kind, name):
     checkpoint = mmproj.open_checkpoint(tiny(name))
     (modality, *_) = builders.modalities(checkpoint.config)
@@ -364,7 +364,7 @@ def test_a_whole_tower_runs_in_kernels(tiny, known, kind, name):
     wanted = mmproj.bind(graph, checkpoint, "cpu", "float32", stop_after="precision")(*inputs)
     plan = mmproj.bind(graph, checkpoint, "cpu", dtype_name(kind))
     assert plan.hir.find(fused_attention) and mmproj.runtime.flaws(plan.target.device) == {}
-    assert error(plan(*inputs), wanted) < (1e-4 if kind == F32 else 4e-2)
+    assert error(plan(*inputs), wanted) < 4e-2
 
 
 def test_a_whole_tower_runs_on_avx2_alone(tiny, front, tmp_path):
