@@ -106,9 +106,12 @@ def test_a_card_before_ampere_keeps_torchs_attention(tiny, front, request, monke
     assert not ours.pipeline("image").plan.hir.find(kernels.packed_attention)
 
 
+@pytest.mark.parametrize("tiled_as", [torch.float32, torch.float16], ids=str)
 @settings(max_examples=12)
 @given(st.lists(st.integers(0, 200), min_size=1, max_size=3).filter(sum), st.sampled_from([8, 16, 24, 64, 72, 104]))
-def test_packed_attention_takes_any_segments_and_reads_no_padding(lengths, width):
+def test_packed_attention_takes_any_segments_and_reads_no_padding(monkeypatch, tiled_as, lengths, width):
+    tiling = kernels.Tiling.of(tiled_as)
+    monkeypatch.setattr(kernels.Tiling, "of", lambda dtype: tiling)
     segments, count = torch.tensor(lengths), sum(lengths)
     qkv = torch.randn(count + 5, 3, 2, width, generator=torch.Generator().manual_seed(count))
     qkv[count:] = torch.nan

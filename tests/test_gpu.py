@@ -34,9 +34,8 @@ def test_the_gpu_agrees_with_the_cpu(tiny, front, name, dtype):
             together, alone = ours.encode(modality, items), [ours.encode(modality, item) for item in items]
             assert together[0].tensor.is_cuda
             assert worst(together, wanted) < BOUNDS[dtype] and worst(alone, wanted) < BOUNDS[dtype]
-        assert torch.cuda.get_device_capability() < (8, 0) or not default.pipeline(modality).plan.hir.find(
-            ops.attention
-        )
+        if torch.cuda.get_device_capability() >= (8, 0):
+            assert not default.pipeline(modality).plan.hir.find(ops.attention)
     assert runtime.flaws(default.device) == {}
 
 
