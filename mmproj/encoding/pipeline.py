@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from mmproj.errors import NonFiniteError
 from mmproj.hir import Size
 from mmproj.media.pieces import CUTTERS, CutItem
 from mmproj.runtime import Plan, batches
+from mmproj.runtime.allocating import fresh_empty
 from mmproj.spec.embedding import Embedding
 
 
@@ -44,10 +44,8 @@ class _Result:
 
 
 def _room_for(tokens: int, part: Tensor) -> Tensor:
-    if not part.is_cpu:
-        return part.new_empty((tokens, part.shape[1]))
-    # numpy asks Linux for huge pages, so a long clip's embedding fills three times as fast as in torch's memory.
-    return torch.from_numpy(np.empty((tokens, part.shape[1] * part.itemsize), np.uint8)).view(part.dtype)
+    shape = tokens, part.shape[1]
+    return fresh_empty(shape, part.dtype) if part.is_cpu else part.new_empty(shape)
 
 
 class _Input(NamedTuple):

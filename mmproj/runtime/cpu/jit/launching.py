@@ -1,6 +1,7 @@
 """Running a kernel on torch's own threads, so that no second pool spins against them."""
 
 import ctypes
+import math
 import os
 from array import array
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from mmproj.hir.facts import expect
+from mmproj.runtime.allocating import REUSED_BYTES, fresh_empty
 from mmproj.runtime.cpu.jit import instructions
 from mmproj.runtime.cpu.jit.calls import RESULT, Call, Frame, Layout
 from mmproj.runtime.cpu.jit.compiling import MachineCode
@@ -24,6 +26,8 @@ _CPU = torch.device("cpu")
 
 def allocate(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """All the memory that kernels write comes from here."""
+    if math.prod(shape) * dtype.itemsize > REUSED_BYTES:
+        return fresh_empty(shape, dtype)
     return torch.empty(shape, dtype=dtype, device=_CPU)
 
 
