@@ -8,7 +8,9 @@ from mmproj import builders
 from mmproj.hir import Module, Stage, ops
 from mmproj.hir.node import evaluate
 from mmproj.runtime.cpu import int8
+from mmproj.runtime.cpu.convolutions import as_layer, conv_fields
 from mmproj.runtime.cpu.fused.attention import fused_attention
+from mmproj.runtime.cpu.fused.fields import field_levels
 from mmproj.runtime.cpu.fused.fusion import fuse
 from mmproj.runtime.cpu.fused.products import fused_product
 from mmproj.runtime.cpu.fused.rows import fused_levels
@@ -50,9 +52,15 @@ def test_what_is_fused(result, wanted):
 
 
 def test_a_convolution_is_a_product_of_its_fields():
-    x, kernel = ops.given("x", (2, 7, 5, 3), torch.float32), ops.weight("kernel", (4, 3, 3, 3))
-    product = ops.linear(int8.conv_fields(x, 1), kernel.reshape(-1, 27))
-    assert error(*evaluate([product, ops.strided_conv(x, kernel, None, 1)], noise)) < 1e-6
+    args = ops.given("x", (2, 7, 5, 3), torch.float32), ops.weight("kernel", (8, 3, 3, 3)), ROW, 1
+    assert error(*evaluate([ops.linear(*as_layer(*args)), ops.strided_conv(*args)], noise)) < 1e-6
+
+
+@pytest.mark.parametrize(("dtype", "convolved", "rounded"), [("float32", 2, 0), ("int8", 0, 2)])
+def test_only_the_spectrograms_fields_are_written_out(tiny, dtype, convolved, rounded):
+    graph = builders.build_graph(mmproj.load_config(tiny("qwen3_asr")), "audio")
+    hir = mmproj.transform(graph, "cpu", dtype, "fuse").hir
+    assert [len(hir.find(op)) for op in (conv_fields, ops.strided_conv, field_levels)] == [1, convolved, rounded]
 
 
 @pytest.mark.parametrize(("name", "modality"), TOWERS)

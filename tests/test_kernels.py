@@ -17,8 +17,11 @@ from hypothesis import strategies as st
 import mmproj
 from mmproj import builders
 from mmproj.hir import ops
+from mmproj.runtime.allocating import REUSED_BYTES
 from mmproj.runtime.cpu import int8
+from mmproj.runtime.cpu.convolutions import conv_fields
 from mmproj.runtime.cpu.fused.attention import fused_attention
+from mmproj.runtime.cpu.fused.fields import field_levels
 from mmproj.runtime.cpu.fused.formulas import plainly
 from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
@@ -141,6 +144,25 @@ def test_levels_round_as_the_plain_op_does(known, kind, count, width, size, seed
     # A value that lies half way between two levels may go to either.
     assert (result - wanted).norm() <= 2e-3 * wanted.norm()
     assert (result - x).norm() <= 1.5e-2 * wanted.norm()
+
+
+@on_each_set(F32, BF16)
+@few
+@given(st.integers(0, 3), st.integers(1, 6), st.integers(1, 6), st.integers(1, 70), st.integers(0, 1), seeds)
+def test_fields_are_rounded_as_if_written_out(known, kind, count, steps, bands, channels, pad_steps, seed):
+    x = noise(seed)(count, steps + 2 - 2 * pad_steps, bands, channels).to(kind)
+    assert torch.equal(run(field_levels, x, pad_steps), fused_levels.run("x0", conv_fields.run(x, pad_steps)))
+
+
+def test_fields_are_read_from_rows_that_overlap():
+    x = ops.frames.run(noise(0)(9, 5, 20), torch.tensor([9]), torch.tensor([5]), 3, 2, 1)
+    assert not x.is_contiguous() and torch.equal(field_levels.run(x, 0), field_levels.run(x.contiguous(), 0))
+
+
+def test_a_large_result_is_whole_and_aligned():
+    x = noise(0)(REUSED_BYTES // 4000 + 1, 1000)
+    result = fused_rows.run("mul(x0, 2)", "float32", x)
+    assert torch.equal(result, 2 * x) and result.data_ptr() % 64 == 0
 
 
 @on_each_set(F32, BF16, torch.int8)
@@ -291,6 +313,8 @@ def _attention(lengths=(4,), k=(4, 2, 8), table=None, scale=1.0):
         (lambda: fused_rows.run("x0", "float32", torch.ones(4, 8, dtype=torch.int32)), "cannot read this dtype"),
         (lambda: fused_rows.run("x0", "float16", torch.ones(4, 8)), "give no float16"),
         (lambda: fused_levels.run("x0", torch.ones(4, 8, device="meta")), "on the CPU"),
+        (lambda: field_levels.run(torch.ones(4, 2, 5, 8), 0), "too little"),
+        (lambda: field_levels.run(torch.ones(4, 3, 5, 8, dtype=torch.int16), 0), "cannot read this dtype"),
         (lambda: _product(torch.ones(4, 17)), "do not fit"),
         (lambda: _product(torch.ones(4, 16), width=99), "do not fit"),
         (lambda: _product(torch.ones(4, 16, dtype=torch.uint8)), "cannot multiply"),

@@ -12,6 +12,7 @@ from mmproj.hir.ops.gathers import shared_max
 from mmproj.hir.passes.loops import gather_loops
 from mmproj.runtime import cpu
 from mmproj.runtime.cpu import attention, int8, kernels, onednn
+from mmproj.runtime.cpu.convolutions import conv_fields
 from mmproj.runtime.cpu.fused.products import panels
 from mmproj.runtime.cpu.fused.trials import TRIALS as FUSED_KERNELS
 from mmproj.runtime.cuda.kernels import TRIALS as CUDA_KERNELS
@@ -91,7 +92,7 @@ EXAMPLES |= {
     "last_rows": lambda a, b: ops.last_rows(LENGTHS, a),
     "power": lambda a, b: ops.power(rows(a), a + b),
     "rounded": lambda a, b: int8.rounded(rows(a, 40 * b)),
-    "conv_fields": lambda a, b: int8.conv_fields(rows(a + 2, b, 2), b % 2),
+    "conv_fields": lambda a, b: conv_fields(rows(a + 2, b, 2), b % 2),
 }
 
 

@@ -7,8 +7,10 @@ from torch import fx
 
 from mmproj.hir import Module, Phase, Rewritten, rewrite
 from mmproj.hir.passes.products import fold_quick_gelu, merge_projections, unroll_taps
+from mmproj.runtime.allocating import REUSED_BYTES
 from mmproj.runtime.cpu import onednn
 from mmproj.runtime.cpu.blocks import in_blocks
+from mmproj.runtime.cpu.convolutions import unfold_spectrograms
 from mmproj.runtime.cpu.fused.fusion import fuse
 from mmproj.runtime.cpu.int8 import round_products
 from mmproj.runtime.cpu.jit import instructions
@@ -34,7 +36,7 @@ class Cpu(Target):
         if self.int8:
             phases["int8"] = round_products
         if self._fuses():
-            phases |= {"unroll": unroll_taps, "fuse": partial(fuse, int8=self.int8)}
+            phases |= {"unfold": unfold_spectrograms, "unroll": unroll_taps, "fuse": partial(fuse, int8=self.int8)}
         if onednn.available() and self.computes(self.device, self.dtype):
             phases["kernels"] = self._choose_kernels
         return phases
@@ -54,5 +56,5 @@ class Cpu(Target):
 
     def arranged(self, lowered: fx.GraphModule) -> fx.GraphModule:
         # Freeing one large block makes glibc reuse blocks up to that size, and not ask the system for each anew.
-        torch.empty(31 << 20, dtype=torch.uint8, device=self.device)
+        torch.empty(REUSED_BYTES, dtype=torch.uint8, device=self.device)
         return lowered if self.compile else in_blocks(lowered)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from mmproj.hir import Fact, Module, Node, Rewritten, Stage, ops, rewrite
 from mmproj.hir.node import Args, op, row_by_row
+from mmproj.runtime.cpu.convolutions import as_layer
 
 BLOCK = 128
 SIGNS = [(-1) ** byte * BLOCK**-0.5 for byte in hashlib.shake_128().digest(BLOCK)]
@@ -41,17 +42,6 @@ def rounded(x: Tensor) -> Tensor:
     turned = (F.pad(x.float(), (0, -x.shape[-1] % BLOCK)).unflatten(-1, (-1, BLOCK)) @ _turn()).flatten(-2)
     step = turned.abs().amax(-1, keepdim=True).clamp(min=TINY) / TOP
     return turned_back((turned / step).round() * step)[..., : x.shape[-1]].to(x.dtype)
-
-
-def _fields_fact(x: Node, pad_steps: int) -> Fact:
-    return Fact(x.dtype, (x.shape[0], (x.extent(1) + 2 * pad_steps - 1) // 2, (x.extent(2) + 1) // 2, 9 * x.width))
-
-
-@op(_fields_fact, reach=row_by_row)
-def conv_fields(x: Tensor, pad_steps: int) -> Tensor:
-    """For each place of a `strided_conv`'s result, the 3x3 places that it reads. It is a linear layer on those."""
-    padded = F.pad(x, (0, 0, 1, 1, pad_steps, pad_steps)).flatten(2)
-    return padded.unfold(2, 3 * x.shape[-1], 2 * x.shape[-1]).unfold(1, 3, 2).mT.flatten(3)
 
 
 def _is_layer(node: Node) -> bool:
@@ -83,9 +73,7 @@ def round_products(module: Module) -> Rewritten:
     def rule(node: Node, args: Args) -> Node | None:
         if node not in chosen:
             return None
-        x, weight, bias, *padding = args
-        if node.op is ops.strided_conv:
-            x, weight = conv_fields(x, *padding), weight.reshape(-1, 9 * x.width)
+        x, weight, bias = as_layer(*args) if node.op is ops.strided_conv else args
         return ops.linear(rounded(x), rounded(weight), bias)
 
     return rewrite(module, rule)

@@ -11,7 +11,9 @@ import torch
 
 from mmproj.hir import Module, Node, Rewritten, Stage, ops, rewrite
 from mmproj.hir.node import Args
+from mmproj.runtime.cpu.convolutions import conv_fields
 from mmproj.runtime.cpu.fused.attention import fused_attention
+from mmproj.runtime.cpu.fused.fields import field_levels
 from mmproj.runtime.cpu.fused.formulas import NORMS
 from mmproj.runtime.cpu.fused.functions import ELEMENTWISE
 from mmproj.runtime.cpu.fused.local import windowed_attention
@@ -96,7 +98,9 @@ class _Fusion:
         return fused_product(x, panels(weight), *sizes, formula, dtype_name(node.dtype), *operands[1:])
 
     def _levels(self, node: Node) -> Node:
-        formula = self._term(node.operand("x"), node.width, operands := list[Node]())
+        if (x := node.operand("x")).op is conv_fields:
+            return field_levels(*self._moved[x].args)
+        formula = self._term(x, node.width, operands := list[Node]())
         return fused_levels(formula, *operands)
 
     def _formula(self, node: Node, operands: list[Node]) -> str:

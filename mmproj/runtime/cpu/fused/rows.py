@@ -55,32 +55,36 @@ def _turned(block: list[Value]) -> list[Value]:
     return block
 
 
+def round_row(held: Pointer, levels: Pointer, padded: Value, in_pairs: bool = False) -> None:
+    """Turn floats that fill whole blocks, in place, and write their levels and their step."""
+    lanes = vector().lanes
+    starts, peak = range(0, int8.BLOCK, lanes), Variable(magnitude_bits(constant(vector(), int8.TINY)))
+    for first in loop(padded, int8.BLOCK):
+        block = [held[Span(first + at)] * constant(vector(), int8.SIGNS[at : at + lanes]) for at in starts]
+        for start, x in zip(starts, _turned(block), strict=True):
+            held[Span(first + start)] = x
+            peak.value = at_least(peak.value, magnitude_bits(x))
+            if in_pairs:
+                peak.value = at_least(peak.value, magnitude_bits(x + swapped(x, 1)))
+
+    step = across_lanes(at_least, peak.value).bits_as("float") / int8.TOP
+    per_step = 1 / step
+    for span in map(Span, loop(padded, lanes)):
+        levels[span] = nearest_integer(held[span] * per_step) + ZERO
+    for start in range(0, LINE // 4, lanes):
+        (levels + padded).view(torch.float32)[Span(start)] = step
+
+
 def _write_levels(
     tasks: Iterator[Value], per_task: Value, out: Matrix, held: Pointer, in_pairs: bool, formula: str, *operands: Matrix
 ) -> None:
-    lanes, width, padded = vector().lanes, operands[0].width, out.width - LINE
-    starts = range(0, int8.BLOCK, lanes)
+    width, padded = operands[0].width, out.width - LINE
     for levels, values in _rows_of(tasks, per_task, out, width, formula, operands):
-        for start in starts:
+        for start in range(0, int8.BLOCK, vector().lanes):
             held[Span(padded - int8.BLOCK + start)] = 0
         for span in spans(width):
             held[Span(span.start)] = span.masked(values(span))
-
-        peak = Variable(magnitude_bits(constant(vector(), int8.TINY)))
-        for first in loop(padded, int8.BLOCK):
-            block = [held[Span(first + at)] * constant(vector(), int8.SIGNS[at : at + lanes]) for at in starts]
-            for start, x in zip(starts, _turned(block), strict=True):
-                held[Span(first + start)] = x
-                peak.value = at_least(peak.value, magnitude_bits(x))
-                if in_pairs:
-                    peak.value = at_least(peak.value, magnitude_bits(x + swapped(x, 1)))
-
-        step = across_lanes(at_least, peak.value).bits_as("float") / int8.TOP
-        per_step = 1 / step
-        for span in map(Span, loop(padded, lanes)):
-            levels[span] = nearest_integer(held[span] * per_step) + ZERO
-        for start in range(0, LINE // 4, lanes):
-            (levels + padded).view(torch.float32)[Span(start)] = step
+        round_row(held, levels, padded, in_pairs)
 
 
 def _plan(kernel: Callable[..., None], out: Layout, operands: list[Layout], *args: Any) -> Call:
@@ -98,11 +102,11 @@ def _plan_floats(operands: list[Layout], formula: str, dtype: str) -> Call:
 
 
 def _plan_levels(operands: list[Layout], formula: str, in_pairs: bool) -> Call:
-    shape = _levels_shape(_largest(operands))
+    shape = levels_shape(_largest(operands))
     return _plan(_write_levels, Layout(torch.uint8, shape), operands, Scratch(shape[-1]), in_pairs, formula)
 
 
-def _levels_shape(shape: tuple[Any, ...]) -> tuple[Any, ...]:
+def levels_shape(shape: tuple[Any, ...]) -> tuple[Any, ...]:
     *leading, width = shape
     return *leading, width + -width % int8.BLOCK + LINE
 
@@ -113,7 +117,7 @@ def fused_rows(formula: str, dtype: str, *operands: Tensor) -> Tensor:
     return launch(_plan_floats, operands, formula, dtype)
 
 
-@op(lambda formula, *operands: Fact(torch.uint8, _levels_shape(_largest(operands))), reach=row_by_row, kernel=True)
+@op(lambda formula, *operands: Fact(torch.uint8, levels_shape(_largest(operands))), reach=row_by_row, kernel=True)
 def fused_levels(formula: str, *operands: Tensor) -> Tensor:
     """A formula's rows, turned and rounded as `int8.rounded` says, in one pass.
 
@@ -122,7 +126,7 @@ def fused_levels(formula: str, *operands: Tensor) -> Tensor:
     return launch(_plan_levels, operands, formula, False)
 
 
-@op(lambda weight: Fact(torch.uint8, _levels_shape(weight.shape)), kernel=True)
+@op(lambda weight: Fact(torch.uint8, levels_shape(weight.shape)), kernel=True)
 def weight_levels(weight: Tensor) -> Tensor:
     """`fused_levels`, for the signed side of a product.
 

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from mmproj.hir import Node, Op, ops
+from mmproj.runtime.cpu.convolutions import conv_fields
 from mmproj.runtime.cpu.fused.attention import fused_attention
+from mmproj.runtime.cpu.fused.fields import field_levels
 from mmproj.runtime.cpu.fused.formulas import plainly
 from mmproj.runtime.cpu.fused.local import windowed_attention
 from mmproj.runtime.cpu.fused.products import fused_product, panels
@@ -39,6 +41,11 @@ def _levels(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
     return values_of(fused_levels.run(formula, *operands))[:, :_WIDTH], plainly(formula, *operands)
 
 
+def _fields(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
+    x, pad_steps = noise(2, 6, 5, _INNER, dtype=node.operand("x").dtype), node.operand("pad_steps")
+    return values_of(field_levels.run(x, pad_steps))[..., : 9 * _INNER], conv_fields.run(x, pad_steps).float()
+
+
 def _weight(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
     weight = noise(_ROWS, _WIDTH, dtype=node.operand("weight").dtype)
     return values_of(weight_levels.run(weight))[:, :_WIDTH], weight.float()
@@ -49,7 +56,7 @@ def _product(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
     kind = own.dtype if own.dtype.is_floating_point else torch.float32
     x, weight, operands = noise(_ROWS, _INNER, dtype=kind), noise(_WIDTH, _INNER, dtype=kind) / 6, _like(others, noise)
     exact = [each.float() for each in (x, weight)]
-    if own.op is fused_levels:
+    if not own.dtype.is_floating_point:
         x, weight = fused_levels.run("x0", x), weight_levels.run(weight)
         exact = [values_of(each) for each in (x, weight)]
     result = fused_product.run(x, panels.run(weight), _INNER, _WIDTH, formula, dtype, *operands)
@@ -75,6 +82,7 @@ def _windowed(node: Node, noise: Noise) -> tuple[Tensor, Tensor]:
 
 
 TRIALS: dict[Op, Trial] = {
+    field_levels: _fields,
     fused_attention: _attention,
     fused_levels: _levels,
     fused_product: _product,
@@ -86,7 +94,7 @@ TRIALS: dict[Op, Trial] = {
 
 def is_sound(kernel: Node) -> bool:
     """Whether it passes its trial, and so do the kernels that round its inputs."""
-    rounders = fused_levels, weight_levels
+    rounders = field_levels, fused_levels, weight_levels
     sides = (x.operand("weight") if x.op is panels else x for x in kernel.inputs)
     rounds = kernel.op in rounders or (kernel.op is fused_attention and kernel.operand("products") == "int8")
     inputs_are = all(is_sound(each) for each in sides if each.op in rounders)
