@@ -17,11 +17,9 @@ from mmproj.runtime.cpu.jit.launching import launch
 from mmproj.runtime.cpu.jit.memory import LINE, Matrix, Pointer, Span, spans
 
 
-def _write_fields(
-    places: Iterator[Value], x: Matrix, out: Matrix, held: Pointer, steps: Value, bands: Value, pad_steps: Value
-) -> None:
+def _write_fields(places: Iterator[Value], x: Matrix, out: Matrix, held: Pointer, *sizes: Value) -> None:
     """A task is one place of the convolution's result. A row of x holds all of its steps, bands and channels."""
-    channels, across, down = x.width // (steps * bands), (bands + 1) // 2, (steps + 2 * pad_steps - 1) // 2
+    steps, bands, channels, pad_steps, down, across = sizes
     for place in places:
         for start in loop(out.width - LINE, vector().lanes):
             held[Span(start)] = 0
@@ -41,7 +39,8 @@ def _plan(layouts: list[Layout], steps: int, bands: int, channels: int, pad_step
     expect(min(steps, bands, channels) > 0 and steps + 2 * pad_steps >= 3, "there is too little to convolve")
     rows, down, across = x.shape[0], (steps + 2 * pad_steps - 1) // 2, (bands + 1) // 2
     out = Layout(torch.uint8, levels_shape((rows, down, across, 9 * channels)))
-    return Call(_write_fields, rows * down * across, x, out, Scratch(out.shape[-1]), steps, bands, pad_steps)
+    sizes = steps, bands, channels, pad_steps, down, across
+    return Call(_write_fields, rows * down * across, x, out, Scratch(out.shape[-1]), *sizes)
 
 
 def _fact(x: Node, pad_steps: int) -> Fact:
