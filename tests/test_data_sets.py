@@ -3,7 +3,9 @@
 import gzip
 import io
 import json
+import math
 import pickle
+import shutil
 import warnings
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from PIL import Image
 
 import mmproj
 from mmproj import ConfigError, MediaError, PromptError
+from mmproj.jobs import json_files
 from tests.datasets import SMALL, picture, write_pictures
 from tests.samples import encoded_video, error, numbered_frames, pdf, saved, voice
 from tests.test_audio import written
@@ -76,6 +79,11 @@ def precompute(front, folder, out):
         {"prompt": "<image>Café?", "completion": "A cat.", "image_path": "photos\\1.png"},
         {"id": 7, "conversations": sharegpt("<image>\nCafé?"), "image": "photos/1.png"},
         {"conversations": sharegpt("<image>Café?"), "images": ["photos/1.png"], "videos": []},
+        {"conversations": sharegpt("<image>Café?"), "image": "photos/1.png", "video": math.nan, "system": math.nan},
+        {
+            "messages": [{"role": "Human", "content": "<image>Café?"}, {"role": "gpt", "content": "A cat."}],
+            "img": "photos/1.png",
+        },
         {"messages": chat("<image>Café?"), "images": [{"bytes": None, "path": "photos/1.png"}], "image_url": "x"},
         {"messages": chat([{"type": "image", "image": "photos/1.png"}, text("Café?")])},
         {"messages": chat([{"type": "image_url", "image_url": {"url": "photos/1.png"}}, text("Café?")])},
@@ -104,8 +112,14 @@ ROWS = [
         ("a[1].json", b"\xef\xbb\xbf\r\n " + json.dumps(ROWS, indent=2).replace("\n", "\r\n").encode()),
         ("a.json", json.dumps(ROWS, ensure_ascii=False).encode("utf-16")),
         ("a.jsonl.gz", gzip.compress(lines(ROWS).encode())),
+        ("a.json", "\n".join(json.dumps(row, indent=2) for row in ROWS).encode()),
+        ("a.json", (json.dumps(ROWS[:1]) + "\n" + json.dumps(ROWS[1:])[:-1] + ",\n]").encode()),
+        (
+            "a.json",
+            json.dumps([{"id": math.nan} | row | {"image": row.get("image", math.nan)} for row in ROWS]).encode(),
+        ),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_file_as_it_is_really_saved_gives_the_same_rows(precompute, folder, out, name, content):
     clean, prompts, _ = precompute(ROWS)
@@ -114,6 +128,64 @@ def test_a_file_as_it_is_really_saved_gives_the_same_rows(precompute, folder, ou
     (folder / name).write_bytes(content)
     rows, _, failures = precompute(folder / name)
     assert list(rows) == list(clean) and not failures and len(list(out.glob("rows/*"))) == 1
+
+
+@pytest.mark.parametrize("chunk", range(1, 12))
+def test_an_array_is_read_alike_wherever_its_chunks_end(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(json_files, "_CHUNK", chunk)
+    rows = [{"a": -math.inf, "b" * size: ['"],\\', "😀" * size, 2**70, -1.5e-7, None, False]} for size in range(25)]
+    for indent in (None, 1):
+        (tmp_path / "a.json").write_text(json.dumps(rows, indent=indent))
+        assert list(json_files.json_rows(tmp_path / "a.json")) == rows
+
+
+def test_a_broken_array_says_where(tmp_path):
+    whole = json.dumps([{"a": 1}] * 3, indent=1)
+    for content, message in (
+        (whole[:-1], "line 11 is not JSON, at its end"),
+        (whole.replace("1\n }\n]", "None\n }\n]"), "line 9 is not JSON, at 'None"),
+        ("[" * 1_000_000, "line 1 is nested too deeply"),
+    ):
+        (tmp_path / "a.json").write_text(content)
+        with pytest.raises(ValueError, match=message):
+            list(json_files.json_rows(tmp_path / "a.json"))
+
+
+def test_other_columns_keep_their_values(front, folder, out):
+    columns = {
+        "box": [[0, 0.57], [0.3, 1], []],
+        "score": [1, 0.3, None],
+        "about": [{"id": 1, "at": [0.57]}, {"id": "a", "at": [0.3]}, None],
+        "mixed": [2**63 + 1, {"a": ["b"]}, "1"],
+        "content": [b"\xff", b"", None],
+    }
+    changed = {"cut": ["a\ud83d", math.nan, "b"], "long": [2**64, None, None], 0: [np.arange(2), (2,), math.nan]}
+    data = [
+        {"image": "photos/0.png"} | {name: values[at] for name, values in (columns | changed).items()}
+        for at in range(3)
+    ]
+    rows = mmproj.precompute(front(SMALL), data, out, root=folder)
+    wanted = columns | {"cut": ["a\\ud83d", None, "b"], "long": [str(2**64), None, None], "0": [[0, 1], [2], None]}
+    assert {name: [row[name] for row in rows] for name in wanted} == wanted
+
+
+def test_numbers_in_tools_reach_the_prompt_as_they_were_written(front, folder, out, tmp_path):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{{ m.get('tool_calls') | tojson }}{% endfor %}"
+    )
+    model = shutil.copytree(front(SMALL).checkpoint.files.name, tmp_path / "model")
+    (model / "chat_template.jinja").write_text(template)
+    data = [
+        {
+            "messages": [chat("Where?")[0], {"role": "assistant", "tool_calls": [{"arguments": {"x": x}}]}],
+            "tools": [{"name": "click", "default": x}],
+        }
+        for x in (0.57, 1, 1e-12, 48.858370123456)
+    ]
+    rows, prompter = mmproj.precompute(model, data, out), mmproj.load_prompter(model)
+    for row, prompt in zip(data, prompter.collator(store=out)(list(rows)).prompts, strict=True):
+        assert same(prompt, prompter.prepare(row["messages"], tools=row["tools"], add_generation_prompt=False))
+    assert rows[1]["tools"] == data[1]["tools"]
 
 
 @pytest.mark.parametrize("form", ["dataset", "shuffled", "streaming", "unknown features", "transformed", "parquet"])
@@ -159,13 +231,15 @@ def test_bad_rows_are_reported_by_number_and_left_out(front, precompute, folder,
         'no "messages"': {"image": "photos/0.png"},
         "is from 'robot'": {"conversations": [{"from": "robot", "value": "What?"}]},
         "must be a list": {"messages": "What?"},
+        "the answer in message 1 is missing": good | {"conversations": sharegpt("<image>What?", None)},
+        "would be only text": {"conversations": sharegpt("Picture 1: <img>photos/0.png</img>")},
     }
     (folder / "a.jsonl").write_text(lines([good, *bad.values()]) + '\n{"cut": \n[1]\n' + lines([good]))
     rows, _, failures = precompute(folder / "a.jsonl")
-    assert list(rows["row_number"]) == [0, 16] and list(failures) == list(range(1, 16))
-    for cause, found in zip([*bad, "line 16 is not JSON", "not a JSON object"], failures.values(), strict=True):
+    assert list(rows["row_number"]) == [0, 18] and list(failures) == list(range(1, 18))
+    for cause, found in zip([*bad, "line 18 is not JSON", "not a JSON object"], failures.values(), strict=True):
         assert cause in found
-    with pytest.warns(UserWarning, match=r"15 of 17 rows are left out:\nrow 1: .*gone\.png: missing"):
+    with pytest.warns(UserWarning, match=r"17 of 19 rows are left out:\nrow 1: .*gone\.png: missing"):
         mmproj.precompute(front(SMALL), folder / "a.jsonl", out)
     (folder / "a.jsonl").write_text(lines([good]))
     with warnings.catch_warnings(action="error"):
@@ -175,6 +249,7 @@ def test_bad_rows_are_reported_by_number_and_left_out(front, precompute, folder,
 
 def test_columns_and_a_root_can_be_named(front, precompute, folder, out):
     row = {"q": "<image><image>Same?", "a": "No.", "left": "0.png", "right": "1.png", "system": "Be brief."}
+    row |= {"messages": chat("Not these."), "image": "2.png"}
     columns = {"prompt": "q", "completion": "a", "images": ["left", "right"]}
     _, (prompt,), _ = precompute([row], columns=columns, root=folder / "photos")
     messages = [
@@ -184,6 +259,12 @@ def test_columns_and_a_root_can_be_named(front, precompute, folder, out):
     assert prompt.labels.equal(front(SMALL).prepare(messages, add_generation_prompt=False, answers_only=True).labels)
     with pytest.raises(MediaError, match=r"no row is left of 1:\nrow 0: .*missing"):
         precompute([row], columns=columns)
+
+
+def test_a_system_prompt_that_is_given_twice_stands_once(precompute):
+    messages = [{"role": "system", "content": "Be brief."}, *chat("What?")]
+    rows, _, _ = precompute([{"system": "Be brief.", "messages": messages}])
+    assert rows[0]["messages"] == messages
 
 
 @pytest.mark.parametrize(
@@ -275,5 +356,7 @@ def test_the_collator_names_what_is_missing(front, precompute, out):
             collate([lacking])
     with pytest.raises(PromptError, match="row 0: the store has no embedding for other"):
         collate([row | {"images": ["other"]}])
+    with pytest.raises(PromptError, match="row 0: the answer in message 1 is missing"):
+        collate([{"messages": chat("What?", None)}])
     with pytest.raises(PromptError, match="store="):
         mmproj.load_prompter(Path(front(SMALL).checkpoint.files.name)).collator()([row])

@@ -64,7 +64,7 @@ class DataSet:
         recut = {each for each in modalities if builders.among_several(config, each) is not config}
 
         def noting_columns(row: Row) -> Row:
-            seen.update(() if isinstance(row, MediaError) else row)
+            seen.update(() if isinstance(row, MediaError) else map(str, row))
             return row
 
         for at, table in enumerate(self.tables):

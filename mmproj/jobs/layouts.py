@@ -9,10 +9,11 @@ from PIL import Image
 
 from mmproj.errors import ConfigError, PromptError
 from mmproj.media.kinds import named_like_media
-from mmproj.prompt.collator import as_turns
+from mmproj.prompt.collator import as_turns, check_answers
 from mmproj.prompt.messages import BESIDE, modality_named
-from mmproj.prompt.parts import is_given
+from mmproj.prompt.parts import is_given, is_missing
 from mmproj.spec.config import Modality
+from mmproj.store.keys import key_text
 
 Columns = Mapping[str, str | Sequence[str] | None]
 
@@ -23,6 +24,7 @@ _SPEAKERS = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model
 _SPEAKERS |= {role: role for role in ("system", "user", "assistant", "tool")}
 _TAG = re.compile(r"\n<(image|audio|video)>\s*\Z|<(image|audio|video)>\n?")
 """Many data sets put a line break between a tag and its text. A chat template adds its own."""
+_NAMING_TAG = re.compile(r"<img>([^<>]+)</img>")
 
 
 class Example(NamedTuple):
@@ -48,20 +50,24 @@ def checked_columns(columns: Columns) -> dict[str, list[str]]:
 
 def example_of(row: Mapping[str, Any], named: Mapping[str, list[str]], typed: Mapping[str, Modality]) -> Example:
     """`named` are the columns that the caller chose, and `typed` those whose type says that they hold media."""
+    row = {key_text(name): value for name, value in row.items()}
     given = {name: value for name, value in row.items() if is_given(value)}
     pictures = [name for name, value in given.items() if isinstance(_listed(value)[0], Image.Image)]
     typed = {**dict.fromkeys(pictures, _MEDIA_ROLES["images"]), **typed}
     columns = _text_columns(given, named) | {role: _media_columns(role, given, named, typed) for role in _MEDIA_ROLES}
     used = {name for names in columns.values() for name in names}
-    others = {name: value for name, value in row.items() if name not in {*used, *typed, *_MEDIA_ROLES}}
+    others = {name: value for name, value in row.items() if name not in {*used, *typed, *BESIDE}}
+    if "messages" in others and "messages" not in columns:  # the collator would take them before the prompt
+        others["original_messages"] = others.pop("messages")
     media = {
         role: [each for name in columns[role] if name in given for each in _listed(given[name], name == "video")]
         for role in _MEDIA_ROLES
     }
     turns = {role: _turns(given.get(columns[role][0]), role) for role in _TEXT_ROLES if columns.get(role)}
     if turns and isinstance(system := given.get("system"), str):
-        next(iter(turns.values())).insert(0, {"role": "system", "content": system})
-        del others["system"]
+        opening, turn = next(iter(turns.values())), {"role": "system", "content": system}
+        opening[:0] = [] if turn in opening[:1] else [turn]
+        others.pop("system", None)
     is_marked = _mark_places([message for each in turns.values() for message in each], media)
     if not is_marked and any(media.values()) and "conversations" in used:
         raise PromptError("it has media, and no <image>, <audio> or <video> says where they stand")
@@ -129,12 +135,15 @@ def _turns(value: Any, role: str) -> list[Any]:
     """In transformers' form, from ShareGPT's too."""
     turns = as_turns(value, role)
     for at, turn in enumerate(turns):
-        turn = {key: each for key, each in turn.items() if each is not None}
+        turn = {key: each for key, each in turn.items() if not is_missing(each)}
         if "from" in turn:
             if (speaker := str(turn.pop("from")).strip().lower()) not in _SPEAKERS:
                 raise PromptError(f"turn {at} is from {speaker!r}, which is none of {', '.join(_SPEAKERS)}")
             turn |= {"role": _SPEAKERS[speaker], "content": turn.pop("value", None)}
+        elif (speaker := str(turn.get("role")).strip().lower()) != "observation" and speaker in _SPEAKERS:
+            turn["role"] = _SPEAKERS[speaker]  # some templates know an observation by that name
         turns[at] = turn
+    check_answers(turns)
     return turns
 
 
@@ -144,6 +153,9 @@ def _mark_places(messages: list[Any], media: Mapping[str, list[Any]]) -> bool:
     if any(map(_is_place, parts)) or any(is_given(each.get(key)) for each in messages for key in BESIDE):
         return True
     asking = [each for each in messages if each.get("role") != "assistant"]
+    found = (name for each in asking for text in _texts(each) for name in _NAMING_TAG.findall(text))
+    if file := next(filter(named_like_media, found), None):
+        raise PromptError(f"its <img>{file}</img> would be only text; write <image>, and list the file in 'images'")
     tags = Counter(a or b for each in asking for text in _texts(each) for a, b in _TAG.findall(text))
     has = Counter({modality: len(media[role]) for role, modality in _MEDIA_ROLES.items()})
     meant = (

@@ -1,13 +1,13 @@
 """From a data set to rows for a trainer, whose media are keys of a store."""
 
 import hashlib
-import json
 import os
 import pickle
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from types import NoneType
 from typing import IO, Any, NamedTuple
 
 from filelock import FileLock
@@ -16,11 +16,13 @@ from mmproj.encoding.frontend import FrontEnd
 from mmproj.encoding.loading import Model, load_prompter
 from mmproj.errors import ConfigError, MediaError, PromptError
 from mmproj.jobs.bulk import Summary, embed, loaded_for
+from mmproj.jobs.column_types import Kind, common, feature_of, kind_of, plain, stored, unchanged_by_json
 from mmproj.jobs.data_sets import DataSet, KeyedRow
 from mmproj.jobs.layouts import Columns
-from mmproj.jobs.tables import library
+from mmproj.jobs.tables import Table, library
 from mmproj.plumbing.files import partial_name
 from mmproj.prompt import Collator, Prompter
+from mmproj.prompt.collator import TOOL_KEYS
 from mmproj.store import Store, open_store
 from mmproj.store.ledger import check_is_store_or_empty, writes_to
 
@@ -28,7 +30,6 @@ _KEYS = ("images", "audios", "videos")
 _TURNS = ("messages", "prompt", "completion")
 _ADDED = ("row_number", "length")
 _JOB_OPTIONS = ("storage", "batch_tokens", "ray_workers", "progress")
-_SCALARS = {bool: "bool", int: "int64", float: "float64", str: "string"}
 _SHOWN = 5
 
 
@@ -115,7 +116,7 @@ def precomputed(
         check_is_store_or_empty(folder)
         folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".precompute.lock"), tempfile.TemporaryFile(dir=folder, prefix=".") as spool.file:
-        spool.stated = [table.features or {} for table in data_set.tables]
+        spool.keep_types_of(data_set.tables)
         if options.get("ray_workers") is None:
             job = {name: options.pop(name) for name in _JOB_OPTIONS if name in options}
             model, options = loaded_for(folder, model, options), job
@@ -123,50 +124,71 @@ def precomputed(
         prompter = model if isinstance(model, FrontEnd) else load_prompter(model, options.get("revision"))
         rows = _measured(spool.rows(), open_store(folder), prompter, spool.has_turns, on_failure)
         with writes_to(folder):
-            return Precomputed(_written(rows, spool.features(), folder / "rows"), summary)
+            return Precomputed(_written(map(spool.for_arrow, rows), spool.features(), folder / "rows"), summary)
 
 
 class _Spool:
     """Rows on disk, and the types that their columns turn out to have."""
 
     file: IO[bytes]
-    stated: list[Mapping[str, Any]]
 
     def __init__(self) -> None:
-        self._types, self._count = dict[str, Any](), 0
+        self._stated, self._count = dict[str, Any](), 0
+        self._kinds: dict[str, Kind] = {}
+
+    def keep_types_of(self, tables: list[Table]) -> None:
+        """Where they all state the same for a column, and we do not rewrite it."""
+        first, *others = (table.features or {} for table in tables)
+        for name, feature in first.items():
+            is_ours = name in (*_KEYS, *_TURNS, *TOOL_KEYS) or feature == feature_of(object)
+            if not is_ours and all(each.get(name) == feature for each in others):
+                self._stated[_renamed(name)] = feature
 
     def add(self, row: KeyedRow) -> None:
-        datasets, stated = library(), self.stated[row.table]
-        values = {f"original_{name}" if name in _ADDED else name: value for name, value in row.values.items()}
-        for (name, value), original in zip(values.items(), row.values, strict=True):
-            if name in _KEYS:
-                kind = datasets.List(datasets.Value("string"))
-            elif name in _TURNS and isinstance(value, list):
-                kind = datasets.List(datasets.Json())
-            elif original in stated or value is None:
-                kind = stated.get(original)
-            else:
-                is_plain = type(value) in _SCALARS and not (type(value) is int and value.bit_length() > 63)
-                kind = datasets.Value(_SCALARS[type(value)]) if is_plain else datasets.Json()
-            before = self._types.get(name)
-            self._types[name] = kind or before if None in (kind, before) or kind == before else datasets.Json()
+        values = {_renamed(name): value for name, value in row.values.items()}
+        for name, value in values.items():
+            kind = NoneType if name in self._stated else _kind_in(name, value)
+            self._kinds[name] = common(self._kinds.get(name, kind), kind)
         pickle.dump(row._replace(values=values), self.file)
         self._count += 1
 
     @property
     def has_turns(self) -> bool:
-        return any(self._types.get(name) == library().List(library().Json()) for name in _TURNS)
+        return any(self._kinds.get(name) == [object] for name in _TURNS)
 
     def features(self) -> Any:
         """TRL knows a multimodal data set by its "images", so that column is always there."""
-        datasets = library()
-        types = {name: kind or datasets.Value("null") for name, kind in self._types.items()}
-        added = {"images": datasets.List(datasets.Value("string"))} | dict.fromkeys(_ADDED, datasets.Value("int64"))
-        return datasets.Features(types | added)
+        kinds: dict[str, Kind] = {**self._kinds, "images": [str], **dict.fromkeys(_ADDED, int)}
+        return library().Features({name: self._stated.get(name, feature_of(kind)) for name, kind in kinds.items()})
+
+    def for_arrow(self, row: dict[str, Any]) -> dict[str, Any]:
+        row = _with_exact_tools(row)
+        row |= {name: list(map(_with_exact_tools, row[name])) for name in _TURNS if isinstance(row.get(name), list)}
+        ours = (name for name in self._kinds if name not in self._stated)
+        return row | {name: stored(plain(row.get(name)), self._kinds[name]) for name in ours}
 
     def rows(self) -> Iterator[KeyedRow]:
         self.file.seek(0)
         return (pickle.load(self.file) for _ in range(self._count))
+
+
+def _renamed(column: str) -> str:
+    return f"original_{column}" if column in _ADDED else column
+
+
+def _kind_in(column: str, value: Any) -> Kind:
+    """What a chat template shows must keep its own keys and numbers, so it is never fitted to other rows."""
+    if column in _TURNS and isinstance(value, list):
+        return [object]
+    return object if column in TOOL_KEYS else [str] if column in _KEYS else kind_of(plain(value))
+
+
+def _with_exact_tools(holder: Any) -> Any:
+    """In a row or a message, tools and their calls become JSON text if a number in them would not be read back."""
+    if not isinstance(holder, dict):
+        return holder
+    inexact = (key for key in TOOL_KEYS if isinstance(holder.get(key), list) and not unchanged_by_json(holder[key]))
+    return holder | {key: stored(holder[key], object) for key in inexact}
 
 
 def _measured(
@@ -186,7 +208,9 @@ def _measured(
             if has_turns and prompter.makes_prompts:
                 length = len(collator.prompt_of(values))
             elif not (length := sum(len(store.outline(key)) for key in keys)):
-                raise MediaError("it has no media")
+                raise MediaError(
+                    f"it has no media, only {', '.join(repr(name) for name in values if name not in _KEYS)}"
+                )
         except (MediaError, PromptError) as error:
             on_failure(number, str(error))
         else:
@@ -197,13 +221,11 @@ def _written(rows: Iterator[dict[str, Any]], features: Any, folder: Path) -> Pat
     """The file is named by its content, so that a rerun leaves no second one, and several data sets share a store."""
     from datasets.arrow_writer import ArrowWriter
 
-    as_json = [name for name, kind in features.items() if isinstance(kind, library().Json)]
     folder.mkdir(exist_ok=True)
     draft = partial_name(folder / "rows")
     try:
         with ArrowWriter(features=features, path=str(draft), writer_batch_size=256) as writer:
             for row in rows:
-                row |= {name: json.dumps(row[name], default=_plain) for name in as_json if row.get(name) is not None}
                 writer.write(features.encode_example({name: row.get(name) for name in features}))
             writer.finalize()
         with draft.open("r+b") as file:
@@ -212,7 +234,3 @@ def _written(rows: Iterator[dict[str, Any]], features: Any, folder: Path) -> Pat
         return draft.replace(folder / f"{name}.arrow")
     finally:
         draft.unlink(missing_ok=True)
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)

@@ -1,18 +1,15 @@
 """The rows of a data set, streamed, with their media not yet decoded."""
 
-import gzip
-import io
 import json
 import os
 import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from mmproj.errors import ConfigError, MediaError
-from mmproj.plumbing.files import parse_json
+from mmproj.jobs.json_files import json_rows
 from mmproj.spec.config import Modality
 
 Row = Mapping[str, Any] | MediaError
@@ -73,11 +70,12 @@ def tables_of(data: Any) -> list[Table]:
             _of_file(Path(each).expanduser().absolute())
             for each in (data if isinstance(data, list | tuple) else [data])
         ]
-    if isinstance(data, list) and all(isinstance(row, Mapping) for row in data):
+    if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         return [Table("data set", data)]
     raise ConfigError(
         "give a datasets.Dataset, a list of rows, or the paths of .parquet, .json or .jsonl files, "
-        f"not {str(data)[:100]!r}; for a name on the Hub, call datasets.load_dataset first"
+        f"not {repr(data[:100]) if isinstance(data, str) else f'a {type(data).__name__}'}; for a name on the Hub, "
+        "call datasets.load_dataset first, and for a DataFrame, datasets.Dataset.from_pandas"
     )
 
 
@@ -87,7 +85,7 @@ def _of_file(path: Path) -> Table:
     if not path.is_file():
         raise MediaError(f"{path}: missing: there is no such file")
     if path.suffix.lower() != ".parquet":
-        return Table(str(path), _naming(path, _json_rows(path)), path.parent)
+        return Table(str(path), _naming(path, json_rows(path)), path.parent)
 
     def batches() -> Iterator[Any]:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
@@ -99,11 +97,9 @@ def _of_file(path: Path) -> Table:
 
 
 def _naming(path: Path, values: Iterable[Any]) -> Iterator[Any]:
-    import ijson
-
     try:
         yield from values
-    except (OSError, EOFError, ValueError, ijson.JSONError) as error:
+    except (OSError, EOFError, ValueError) as error:
         raise MediaError(f"{path} cannot be read to its end: {str(error).splitlines()[0]}") from error
 
 
@@ -115,28 +111,3 @@ def _undecoded(batches: Iterable[Any], features: Any) -> Iterator[Row]:
 
     features = type(features).from_dict(json.loads(json.dumps(features.to_dict()), object_hook=plain))
     return (features.decode_example(row) for batch in batches for row in batch.to_pylist())
-
-
-def _json_rows(path: Path) -> Iterator[Row]:
-    """A row at a time. The `datasets` library would hold an array whole, and refuse a column that starts late."""
-    import ijson
-
-    with path.open("rb") as raw, gzip.open(raw) if path.suffix.lower() == ".gz" else raw as file:
-        encoding = json.detect_encoding(file.read(4))
-        file.seek(0)
-        text = io.TextIOWrapper(file, encoding, errors="surrogateescape")
-        is_array = text.read(4096).lstrip().startswith("[")
-        text.seek(0)
-        if is_array:
-            in_utf_8 = SimpleNamespace(read=lambda size: text.read(size).encode())
-            yield from map(_as_row, ijson.items(in_utf_8, "item", use_float=True))
-            return
-        for number, line in enumerate(text, 1):
-            try:
-                yield from [_as_row(parse_json(line.encode()))] if line.strip() else []
-            except ValueError as error:
-                yield MediaError(f"line {number} is not JSON in UTF-8: {getattr(error, 'msg', error)}")
-
-
-def _as_row(value: Any) -> Row:
-    return value if isinstance(value, dict) else MediaError(f"it is not a JSON object, but {str(value)[:50]!r}")

@@ -9,10 +9,12 @@ from mmproj.plumbing.files import parse_json
 from mmproj.prompt.engines.training import Keywords
 from mmproj.prompt.engines.transformers import Side
 from mmproj.prompt.messages import BESIDE, Unfilled, modality_named
-from mmproj.prompt.parts import is_given, is_media
+from mmproj.prompt.parts import is_given, is_media, is_missing
 from mmproj.prompt.prompt import Batch, Prompt
 from mmproj.spec.embedding import Embedding
 
+TOOL_KEYS = ("tools", "tool_calls", "tool_responses")
+"""In a row or a message, these may be JSON text, since Arrow cannot hold values of differing shapes."""
 _VARIABLES = ("tools", "documents")
 _KEEP_COLUMNS = "If a trainer has dropped its columns, set remove_unused_columns=False"
 
@@ -50,20 +52,12 @@ class Collator:
         """The prompt for one row."""
         if is_given(row.get("chat_template_kwargs")):
             raise PromptError("its chat_template_kwargs would be ignored; give those variables to collator()")
-        messages, columns = (
-            self._messages(row),
-            {key: row[key] for key in (*BESIDE, *_VARIABLES) if is_given(row.get(key))},
-        )
-        if isinstance(columns.get("tools"), str):  # Arrow cannot hold schemas of differing shapes
-            try:
-                columns["tools"] = parse_json(columns["tools"])
-            except ValueError as error:
-                raise PromptError(f"its tools are not JSON: {error}") from error
+        messages = list(map(_with_tools_parsed, self._messages(row)))
+        check_answers(messages)
+        columns = _with_tools_parsed({key: row[key] for key in (*BESIDE, *_VARIABLES) if is_given(row.get(key))})
         if self.look_up is not None:
             columns |= {key: self._stored(columns[key]) for key in columns.keys() & BESIDE.keys()}
-        is_weighted = isinstance(messages, list) and any(
-            isinstance(m, Mapping) and is_given(m.get("weight")) for m in messages
-        )
+        is_weighted = any(is_given(message.get("weight")) for message in messages)
         defaults = {"add_generation_prompt": False, "answers_only": is_weighted}
         try:
             prompt = self.prompter.prepare(messages, **{**defaults, **self.options, **columns})
@@ -80,10 +74,10 @@ class Collator:
             )
         return prompt
 
-    def _messages(self, row: Mapping[str, Any]) -> Any:
-        if row.get("messages") is not None:
-            return row["messages"]
-        if row.get("prompt") is None or row.get("completion") is None:
+    def _messages(self, row: Mapping[str, Any]) -> list[Any]:
+        if not is_missing(row.get("messages")):
+            return as_turns(row["messages"], "messages")
+        if is_missing(row.get("prompt")) or is_missing(row.get("completion")):
             only = f", only {', '.join(map(repr, row))}" * bool(row)
             raise PromptError(f'it has no "messages", nor a "prompt" and a "completion"{only}. {_KEEP_COLUMNS}')
         unlearnt = {"weight": 0} if self.options.get("answers_only", True) else {}
@@ -102,12 +96,30 @@ class Collator:
             raise PromptError(f"the store has no embedding for {error.args[0]}") from error
 
 
+def check_answers(messages: Sequence[Mapping[str, Any]]) -> None:
+    """A null where an answer should be would teach the model to say nothing."""
+    for number, message in enumerate(messages):
+        says_nothing = not any(is_given(value) for key, value in message.items() if key not in ("role", "weight"))
+        if message.get("role") == "assistant" and says_nothing and is_missing(message.get("content")):
+            raise PromptError(f'the answer in message {number} is missing; to teach an empty one, give ""')
+
+
+def _with_tools_parsed(holder: Mapping[str, Any]) -> dict[str, Any]:
+    texts = {key: text for key in TOOL_KEYS if isinstance(text := holder.get(key), str) and text}
+    try:
+        return {**holder, **{key: parse_json(text) for key, text in texts.items()}}
+    except ValueError as error:
+        raise PromptError(f"its {' or '.join(texts)} are not JSON: {error}") from error
+
+
 def as_turns(value: Any, column: str) -> list[Any]:
     """A column's messages. A plain prompt is the user's turn, and a plain completion the assistant's."""
     if isinstance(value, str) and column != "messages":
         return [{"role": "user" if column == "prompt" else "assistant", "content": value}]
     if not isinstance(value, list | tuple) or not all(isinstance(each, Mapping) for each in value):
-        raise PromptError(f'its {column} must be a list such as [{{"role": "user", "content": ...}}]')
+        raise PromptError(
+            f'its {column} must be a list such as [{{"role": "user", "content": ...}}], not {value!r:.50}'
+        )
     return list(value)
 
 

@@ -1,5 +1,6 @@
 """One part of a message, however transformers, the OpenAI API or a data set spells it."""
 
+import math
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -41,9 +42,14 @@ class Media:
         return f"{self.place} ({name_of(self.source)})"
 
 
+def is_missing(value: object) -> bool:
+    """pandas writes NaN for it."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def is_given(value: object) -> bool:
     """Data sets give every row and part every key, with None or nothing in the ones that it lacks."""
-    return value is not None and not (isinstance(value, str | list | dict) and not value)
+    return not is_missing(value) and not (isinstance(value, str | list | dict) and not value)
 
 
 def is_media(value: object) -> bool:

@@ -1,0 +1,78 @@
+"""Arrow's types for columns that state none, and values in the form that those types keep.
+
+The `Json` type of `datasets` holds anything, but reads 0.57 back as 0.5700000000000001. So it is the last resort.
+"""
+
+import json
+from functools import reduce
+from types import NoneType
+from typing import Any
+
+from mmproj.jobs.tables import library
+from mmproj.prompt.parts import is_missing
+from mmproj.store.keys import key_text
+
+type Kind = type | list[Kind] | dict[str, Kind]
+"""The shape that some values share, such as `[float]` or `{"width": int}`. Those that share none are `object`."""
+
+_SCALARS = {NoneType: "null", bool: "bool", int: "int64", float: "float64", str: "string", bytes: "binary"}
+_MOST_FIELDS, _DEEPEST = 64, 8
+
+
+def kind_of(value: Any, depth: int = 0) -> Kind:
+    """That of a `plain` value."""
+    if is_missing(value):
+        return NoneType
+    if isinstance(value, list) and depth < _DEEPEST:
+        return [reduce(common, [kind_of(each, depth + 1) for each in value or [None]])]
+    if isinstance(value, dict) and depth < _DEEPEST and 0 < len(value) <= _MOST_FIELDS:
+        return {key: kind_of(each, depth + 1) for key, each in value.items()}
+    is_too_long = isinstance(value, int) and value.bit_length() > 63
+    return type(value) if type(value) in _SCALARS and not is_too_long else object
+
+
+def common(a: Kind, b: Kind) -> Kind:
+    if a == b or NoneType in (a, b):
+        return b if a is NoneType else a
+    if isinstance(a, list) and isinstance(b, list):
+        return [common(a[0], b[0])]
+    if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
+        return {key: common(a[key], b[key]) for key in a}
+    return float if (a, b) in ((int, float), (float, int)) else object
+
+
+def feature_of(kind: Kind) -> Any:
+    if isinstance(kind, list):
+        return library().List(feature_of(kind[0]))
+    if isinstance(kind, dict):
+        return {key: feature_of(each) for key, each in kind.items()}
+    return library().Value(_SCALARS[kind]) if kind in _SCALARS else library().Json()
+
+
+def plain(value: Any) -> Any:
+    """Arrays become lists. What Arrow cannot hold becomes text: a lone surrogate, or an integer past 64 bits."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(plain, value))
+    if isinstance(value, dict):
+        return {key_text(key): plain(each) for key, each in value.items()}
+    is_text = isinstance(value, str) or (isinstance(value, int) and not -(2**63) <= value < 2**64)
+    return key_text(value) if is_text else value
+
+
+def stored(value: Any, kind: Kind) -> Any:
+    """A `plain` value, as the kind's feature takes it."""
+    if is_missing(value):
+        return value if kind is float else None
+    if isinstance(kind, list):
+        return [stored(each, kind[0]) for each in value]
+    if isinstance(kind, dict):
+        return {key: stored(value[key], each) for key, each in kind.items()}
+    if kind is object:
+        return json.dumps(value, default=str)
+    return float(value) if kind is float else value
+
+
+def unchanged_by_json(value: Any) -> bool:
+    feature = feature_of(object)
+    return bool(feature.decode_example(feature.encode_example(stored(plain(value), object))) == value)
