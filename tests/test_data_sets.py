@@ -11,6 +11,7 @@ from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow.parquet
 import pytest
 from PIL import Image
 
@@ -333,6 +334,37 @@ def test_a_data_set_without_conversations(front, out):
     assert [(row["text"], row["length"]) for row in rows] == [("one", 1500), ("two", 1500)]
     wanted = front("whisper").encode_audio(io.BytesIO(clips[1]["bytes"]))
     assert np.allclose(mmproj.open_store(out)[rows[1]["audios"][0]], wanted, atol=1e-4)
+
+
+def decoded_cell(kind, content=None, path=None):
+    """What `datasets` gives for audio or video. The real decoders need FFmpeg's shared libraries."""
+    return type(f"{kind}Decoder", (), {"_hf_encoded": {"bytes": content, "path": path}})()
+
+
+@pytest.mark.parametrize("modality", ["image", "audio", "video"])
+def test_a_cell_of_a_data_set_is_a_source(front, precompute, tmp_path, modality):
+    contents = saved(picture(0), "PNG"), written(voice(9000), 16_000), encoded_video(numbered_frames(6))
+    content, ours = contents[["image", "audio", "video"].index(modality)], front(name := "gemma4_unified-odd")
+    (path := tmp_path / "file").write_bytes(content)
+    cells = [{"bytes": content, "path": "elsewhere"}, {"bytes": None, "path": str(path)}]
+    decoders = [decoded_cell(modality.title(), *cell.values()) for cell in cells if modality != "image"]
+    wanted = ours.encode(modality, content)
+    for cell, found in zip(cells + decoders, ours.encode(modality, cells + decoders), strict=True):
+        assert error(found.tensor, wanted.tensor) < 1e-4
+        assert mmproj.count_tokens(ours.config, **{modality: cell}) == len(wanted)
+        assert np.array_equal(*(getattr(mmproj, f"load_{modality}")(each)[0] for each in (cell, content)))
+    for cell in decoders:
+        assert ours.encode(modality, mmproj.TimeRange(cell, 0, 100)).tensor.equal(wanted.tensor)
+        _, (prompt,), _ = precompute(({"messages": chat("What?"), "clip": cell},), name)
+        assert same(prompt, ours.prepare(chat([cell, "What?"]), add_generation_prompt=False))
+        assert error(prompt.items[0].embedding.tensor, wanted.tensor) < 1e-4
+
+
+def test_a_parquet_column_that_the_library_lacks_is_named(front, folder, out):
+    tags = pyarrow.array([[("a", 1)]], pyarrow.map_(pyarrow.string(), pyarrow.int8()))
+    pyarrow.parquet.write_table(pyarrow.table({"tags": tags}), folder / "a.parquet")
+    with pytest.raises(MediaError, match=r"a\.parquet .*'tags'"):
+        mmproj.precompute(front(SMALL), folder / "a.parquet", out)
 
 
 def test_only_the_completion_is_learnt(front):

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, overload
 from mmproj import builders
 from mmproj.encoding.recipe import Recipe
 from mmproj.media import AudioSource, ImageSource, TimeRange, VideoSource, pages_of
+from mmproj.media.cells import source_in
 from mmproj.media.documents import Pages
 from mmproj.media.source import blaming, name_of
 from mmproj.prompt import Prompter
@@ -131,9 +132,10 @@ class EncodingCalls(Prompter):
     def encode(self, modality: Modality, source: Any, *, return_exceptions: bool = False) -> Any:
         """`encode_image`, `encode_audio` or `encode_video`, by the modality's name."""
         builders.encoder_for(self.config, modality)
-        if not isinstance(source, list):
+        if not isinstance(source := source_in(source), list):
             return self._results([Request(modality, source, name_of(source))], return_exceptions)[0]
-        requests = [Request(modality, each, f"item {at} ({name_of(each)})") for at, each in enumerate(source)]
+        sources = map(source_in, source)
+        requests = [Request(modality, each, f"item {at} ({name_of(each)})") for at, each in enumerate(sources)]
         return self._results(requests, return_exceptions)
 
     def _outline(self, media: Media) -> Embedding:

@@ -5,6 +5,7 @@ from typing import Any
 
 from mmproj.encoding.recipe import Recipe
 from mmproj.media import AudioSource, ImageSource, VideoSource, pieces
+from mmproj.media.cells import source_in
 from mmproj.media.source import blaming, name_of
 from mmproj.spec.config import Config, Modality
 
@@ -38,7 +39,7 @@ def count_tokens(
         mmproj.count_tokens(mmproj.load_config("openai/whisper-tiny"), seconds=95)
     """
     given = {"image": image, "audio": audio, "video": video, "size": size, "seconds": seconds}
-    if len(named := [(kind, value) for kind, value in given.items() if value is not None]) != 1:
+    if len(named := [(kind, source_in(value)) for kind, value in given.items() if value is not None]) != 1:
         raise TypeError(f"count_tokens takes exactly one of {', '.join(given)}")
     ((kind, value),) = named
     modality, outline_of = _KINDS[kind]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mmproj.errors import MediaError
 from mmproj.jobs.archives import DAMAGE, Archive, Member
+from mmproj.media.cells import source_in
 from mmproj.media.digests import HELD_BYTES, snapshot
 from mmproj.media.documents import pages_if_document
 from mmproj.media.image.reading import ManyPages
@@ -51,6 +52,8 @@ class Input(NamedTuple):
 def listed(inputs: Any, out: Path | None = None) -> Iterator[Input]:
     """Files, whole tar shards and pairs. The folder `out` is never an input."""
     is_path = isinstance(inputs, str | os.PathLike)
+    if not is_path and not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
+        raise MediaError(f"the inputs must be paths, or pairs of key and media, not {type(inputs).__name__}")
     is_lazy = not is_path and type(inputs) not in (dict, list, tuple)
     first_page: tuple[Any, Input, Input] | None = None
     for each in [inputs] if is_path else inputs.items() if hasattr(inputs, "items") else inputs:
@@ -81,9 +84,7 @@ def listed(inputs: Any, out: Path | None = None) -> Iterator[Input]:
 
 def _paired(key: str, media: Any, is_lazy: bool) -> Input:
     """A generator may fill the same array, image or file again, so what it yields is copied before it goes on."""
-    if isinstance(media, dict) and {"bytes", "path"} <= media.keys():  # a data set's undecoded file
-        media = media["bytes"] or media["path"]
-    if isinstance(media, str | os.PathLike):
+    if isinstance(media := source_in(media), str | os.PathLike):
         file = file_input(Path(os.path.expanduser(media)))  # noqa: PTH111
         return file._replace(key=key, fleeting=is_lazy, is_named=key != file.key)
     if media is None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from PIL import Image
 
 from mmproj.errors import ConfigError, PromptError
+from mmproj.media.cells import decoder_of
 from mmproj.media.kinds import named_like_media
 from mmproj.prompt.collator import as_turns, check_answers
 from mmproj.prompt.messages import BESIDE, modality_named
@@ -52,8 +53,7 @@ def example_of(row: Mapping[str, Any], named: Mapping[str, list[str]], typed: Ma
     """`named` are the columns that the caller chose, and `typed` those whose type says that they hold media."""
     row = {key_text(name): value for name, value in row.items()}
     given = {name: value for name, value in row.items() if is_given(value)}
-    pictures = [name for name, value in given.items() if isinstance(_listed(value)[0], Image.Image)]
-    typed = {**dict.fromkeys(pictures, _MEDIA_ROLES["images"]), **typed}
+    typed = {**{name: kind for name, value in given.items() if (kind := _decoded_as(_listed(value)[0]))}, **typed}
     columns = _text_columns(given, named) | {role: _media_columns(role, given, named, typed) for role in _MEDIA_ROLES}
     used = {name for names in columns.values() for name in names}
     others = {name: value for name, value in row.items() if name not in {*used, *typed, *BESIDE}}
@@ -74,6 +74,10 @@ def example_of(row: Mapping[str, Any], named: Mapping[str, list[str]], typed: Ma
     if not is_marked and not any(media.values()) and not typed and not named.keys() & _MEDIA_ROLES.keys():
         _refuse_strays(others)
     return Example(turns, media, others)
+
+
+def _decoded_as(cell: Any) -> Modality | None:
+    return "image" if isinstance(cell, Image.Image) else decoder_of(cell)
 
 
 def _listed(value: Any, list_is_frames: bool = False) -> list[Any]:
@@ -127,7 +131,7 @@ def _refuse_strays(others: Mapping[str, Any]) -> None:
         ):
             raise PromptError(
                 f"its {name!r} seems to hold media that would be left out; "
-                f"say which column has them with columns={{'images': {name!r}}}, or that none has with None"
+                f"name it in columns= as the 'images', 'audios' or 'videos', or pass columns={{'images': None}}"
             )
 
 
@@ -163,7 +167,8 @@ def _mark_places(messages: list[Any], media: Mapping[str, list[Any]]) -> bool:
     )  # some mark a video so
     if tags and not meant and tags != has:
         modality = next(each for each in has if tags[each] != has[each])
-        raise PromptError(f"it has {tags[modality]} <{modality}> in its text, for {has[modality]} {modality}s")
+        way_out = f"; if a column has them, name it with columns={{'{modality}s': NAME}}" * (not has[modality])
+        raise PromptError(f"it has {tags[modality]} <{modality}> in its text, for {has[modality]} {modality}s{way_out}")
     for message in asking:
         if any(map(_TAG.search, _texts(message))):
             pieces = (piece for text in _texts(message) for piece in enumerate(_TAG.split(text)) if piece[1])

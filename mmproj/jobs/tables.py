@@ -72,9 +72,10 @@ def tables_of(data: Any) -> list[Table]:
         ]
     if isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         return [Table("data set", data)]
+    shown = repr(str(data)[:100]) if isinstance(data, str | os.PathLike) else f"a {type(data).__name__}"
     raise ConfigError(
         "give a datasets.Dataset, a list of rows, or the paths of .parquet, .json or .jsonl files, "
-        f"not {repr(data[:100]) if isinstance(data, str) else f'a {type(data).__name__}'}; for a name on the Hub, "
+        f"not {shown}; for a name on the Hub, "
         "call datasets.load_dataset first, and for a DataFrame, datasets.Dataset.from_pandas"
     )
 
@@ -91,8 +92,7 @@ def _of_file(path: Path) -> Table:
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False) as file:
             yield from file.iter_batches(_BATCH_ROWS)
 
-    (schema,) = _naming(path, map(pyarrow.parquet.read_schema, [path]))
-    features = library().Features.from_arrow_schema(schema)
+    (features,) = _naming(path, map(library().Features.from_arrow_schema, map(pyarrow.parquet.read_schema, [path])))
     return Table(str(path), _naming(path, _undecoded(batches(), features)), path.parent, features)
 
 

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from PIL import Image
 
 from mmproj.errors import MediaError
+from mmproj.media.cells import source_in
 from mmproj.media.image.pdf import is_pdf
 from mmproj.media.image.reading import decoding, open_image, page_frames
 from mmproj.media.parts import Page
@@ -72,7 +73,7 @@ def pages_of(source: File, pages: Pages = "all") -> list[Page]:
     Example:
         front.prepare([{"role": "user", "content": [*mmproj.pages_of("report.pdf", [1, 2]), "Sum it up."]}])
     """
-    with blaming(name_of(source)):
+    with blaming(name_of(source := source_in(source))):
         if not is_file(source):
             raise MediaError("only a file has pages: give a path, bytes or a file object")
         document = Document(source)

@@ -11,6 +11,7 @@ import torch
 from PIL import Image
 
 from mmproj.errors import PromptError
+from mmproj.media.cells import decoder_of, source_in
 from mmproj.media.kinds import choose_kind
 from mmproj.media.parts import Page, TimeRange
 from mmproj.media.source import blaming, name_of, opened
@@ -55,7 +56,8 @@ def is_given(value: object) -> bool:
 def is_media(value: object) -> bool:
     """Whether a value can be nothing else."""
     is_record = isinstance(value, Mapping) and ({"bytes", "path"} <= value.keys() or "sampling_rate" in value)
-    return is_record or isinstance(value, Embedding | Page | TimeRange | Image.Image | os.PathLike | bytes)
+    is_object = isinstance(value, Embedding | Page | TimeRange | Image.Image | os.PathLike | bytes)
+    return is_record or is_object or bool(decoder_of(value))
 
 
 def read_part(part: Any, place: str, access: Access, modalities: Collection[Modality]) -> str | Media:
@@ -67,7 +69,7 @@ def read_part(part: Any, place: str, access: Access, modalities: Collection[Moda
     if is_media(part) and not (isinstance(part, Mapping) and "type" in part):
         source = source_of("image", part, place, access)
         with blaming(place):
-            return Media(choose_kind(source, modalities), source, place)
+            return Media(decoder_of(part) or choose_kind(source, modalities), source, place)
     fields = {key: value for key, value in part.items() if is_given(value)} if isinstance(part, Mapping) else {}
     kind = str(fields.pop("type", None) or next((key for key in (*_MODALITIES, "text") if key in fields), None))
     if kind in _TEXT and isinstance(part.get("text"), str):
@@ -117,6 +119,7 @@ def _refuse_others(fields: Mapping[str, Any], used: set[str], place: str) -> Non
 
 def source_of(modality: Modality, value: Any, place: str, access: Access, is_base64: bool = False) -> Any:
     """Every string that a decoder would open as a file goes through `access` here."""
+    value = source_in(value) if decoder_of(value) else value
     if modality == "video" and (frames := _frames(value)) is not None:
         pictures, rate = frames
         if isinstance(pictures, list | tuple):

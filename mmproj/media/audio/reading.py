@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from mmproj.errors import MediaError
 from mmproj.media.audio.decoders import BLOCK, Blocks, OpenAudio, check_length, open_audio
+from mmproj.media.cells import source_in
 from mmproj.media.parts import TimeRange
 from mmproj.media.source import File, blaming, is_file, name_of, opened
 
@@ -37,7 +38,7 @@ def load_audio(source: AudioSource, rate: int = 16_000) -> Samples:
     Raises:
         MediaError: If it cannot be read, or is past a limit.
     """
-    with blaming(name_of(source)):
+    with blaming(name_of(source := source_in(source))):
         return np.concatenate(list(read_audio(source, rate)))
 
 
@@ -136,7 +137,10 @@ def _open(source: object, earliest: float = 0.0) -> Iterator[OpenAudio]:
         with opened(source) as file, open_audio(file, earliest) as audio:
             yield audio
     else:
-        raise MediaError("give a path, bytes, a file object or (samples, sample_rate): samples alone have no rate")
+        raise MediaError(
+            "give a path, bytes, a file object or (samples, sample_rate), and several as a list; "
+            "samples alone have no rate"
+        )
 
 
 def _within(part: TimeRange, whole: OpenAudio) -> Blocks:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from mmproj.errors import MediaError
+from mmproj.media.cells import source_in
 from mmproj.media.image.pdf import PdfImage, is_pdf
 from mmproj.media.image.pillow_limit import our_limit, unlimit_avif
 from mmproj.media.image.pixels import Pixels, canvas, channels_last, check_size, of_array, of_image, rgb, turned
@@ -70,7 +71,7 @@ def load_image(source: ImageSource) -> Pixels:
     Raises:
         MediaError: If it cannot be read, or is past a limit.
     """
-    with blaming(name_of(source)):
+    with blaming(name_of(source := source_in(source))):
         return rgb(read_image(source))
 
 
@@ -127,7 +128,10 @@ def as_image(source: object) -> Iterator[Image.Image]:
             with opened(source) as file, our_limit():
                 yield _checked(open_image(file))
         else:
-            raise MediaError("not an image: give a path, bytes, a file object, a PIL image, an array or a tensor")
+            raise MediaError(
+                "not an image: give a path, bytes, a file object, a PIL image, an array or a tensor, "
+                "and several as a list"
+            )
 
 
 @contextmanager

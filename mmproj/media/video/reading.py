@@ -8,6 +8,7 @@ from typing import IO, Any, NamedTuple, Protocol
 import numpy as np
 
 from mmproj.errors import MediaError
+from mmproj.media.cells import source_in
 from mmproj.media.image.pixels import Pixels, rgb
 from mmproj.media.image.reading import ImageSource, as_image, image_size, read_image
 from mmproj.media.parts import TimeRange
@@ -95,7 +96,9 @@ def open_video(source: object) -> Iterator[OpenVideo]:
         with opened(source) as file, (_animation if holds_animation(file) else _through_ffmpeg)(file) as video:
             yield video
     else:
-        raise MediaError("not a video: give a path, bytes, a file object or (frames, frames_per_second)")
+        raise MediaError(
+            "not a video: give a path, bytes, a file object or (frames, frames_per_second), and several as a list"
+        )
 
 
 @contextmanager
@@ -142,7 +145,7 @@ def load_video(source: VideoSource, frames: int = 32) -> Video:
     Raises:
         MediaError: If it cannot be read, or is past a limit.
     """
-    with blaming(name_of(source)), open_video(source) as video:
+    with blaming(name_of(source := source_in(source))), open_video(source) as video:
         if frames < 1:
             raise MediaError(f"cannot take {frames} frames")
         indices = shown_at(video, evenly(frames, len(video.times)))
