@@ -52,7 +52,7 @@ def precompute(
 ) -> Any:
     """Encode a data set's media into a store, and give its rows with keys in their places. A rerun encodes nothing.
 
-    Processes that call it at once, as under torchrun, take turns.
+    Processes that call it at once, as under torchrun, take turns to encode.
 
     Args:
         model: A Hub id, a folder or a loaded front end.
@@ -112,17 +112,19 @@ def precomputed(
         raise ConfigError(f"rows need all their media, so {name} is for embed; give precompute the store that results")
     spool = _Spool()
     data_set = DataSet(data, root, columns, fetch, spool.add)
+    spool.keep_types_of(data_set.tables)
     with writes_to(folder):
         check_is_store_or_empty(folder)
         folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / ".precompute.lock"), tempfile.TemporaryFile(dir=folder, prefix=".") as spool.file:
-        spool.keep_types_of(data_set.tables)
-        if options.get("ray_workers") is None:
-            job = {name: options.pop(name) for name in _JOB_OPTIONS if name in options}
-            model, options = loaded_for(folder, model, options), job
-        summary = embed(model, data_set, folder, **options)
+    with tempfile.TemporaryFile(dir=folder, prefix=".") as spool.file:
+        with FileLock(folder / ".precompute.lock"):  # only the job needs a turn; measuring the rows takes longer
+            if options.get("ray_workers") is None:
+                job = {name: options.pop(name) for name in _JOB_OPTIONS if name in options}
+                model, options = loaded_for(folder, model, options), job
+            summary, store = embed(model, data_set, folder, **options), open_store(folder)
+            failures = store.failures
         prompter = model if isinstance(model, FrontEnd) else load_prompter(model, options.get("revision"))
-        rows = _measured(spool.rows(), open_store(folder), prompter, spool.has_turns, on_failure)
+        rows = _measured(spool.rows(), store, failures, prompter, spool.has_turns, on_failure)
         with writes_to(folder):
             return Precomputed(_written(map(spool.for_arrow, rows), spool.features(), folder / "rows"), summary)
 
@@ -194,12 +196,13 @@ def _with_exact_tools(holder: Any) -> Any:
 def _measured(
     rows: Iterator[KeyedRow],
     store: Store,
+    failures: dict[str, str],
     prompter: Prompter,
     has_turns: bool,
     on_failure: Callable[[int, str], object],
 ) -> Iterator[dict[str, Any]]:
     """The rows that can train, each with its length. It is found as the collator will find it, from layouts alone."""
-    failures, collator = store.failures, Collator(prompter, look_up=store.outline)
+    collator = Collator(prompter, look_up=store.outline)
     for number, _, values, failure in rows:
         keys = [key for name in _KEYS for key in values.get(name, ())]
         try:
