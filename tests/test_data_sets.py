@@ -158,6 +158,9 @@ def test_other_columns_keep_their_values(front, folder, out):
         "score": [1, 0.3, None],
         "about": [{"id": 1, "at": [0.57]}, {"id": "a", "at": [0.3]}, None],
         "mixed": [2**63 + 1, {"a": ["b"]}, "1"],
+        "ids": [1, 2**62 + 1, None],
+        "numbers": [0.5, 2**62 + 1, 1],
+        "named": [{"a\0": 1}] * 3,
         "content": [b"\xff", b"", None],
     }
     changed = {"cut": ["a\ud83d", math.nan, "b"], "long": [2**64, None, None], 0: [np.arange(2), (2,), math.nan]}
@@ -260,6 +263,12 @@ def test_columns_and_a_root_can_be_named(front, precompute, folder, out):
     assert prompt.labels.equal(front(SMALL).prepare(messages, add_generation_prompt=False, answers_only=True).labels)
     with pytest.raises(MediaError, match=r"no row is left of 1:\nrow 0: .*missing"):
         precompute([row], columns=columns)
+
+
+def test_a_row_without_its_completion_spoils_no_other(precompute):
+    asked = {"prompt": "<image>What?", "image": "photos/0.png"}
+    rows, _, failures = precompute([asked, *(asked | {"completion": each} for each in (None, math.nan, "", "A cat."))])
+    assert list(rows["row_number"]) == [3, 4] and all("completion" in cause for cause in failures.values())
 
 
 def test_a_system_prompt_that_is_given_twice_stands_once(precompute):

@@ -15,7 +15,13 @@ from mmproj.store.keys import key_text
 type Kind = type | list[Kind] | dict[str, Kind]
 """The shape that some values share, such as `[float]` or `{"width": int}`. Those that share none are `object`."""
 
+
+class _Long:
+    """The kind of an integer that a float cannot hold."""
+
+
 _SCALARS = {NoneType: "null", bool: "bool", int: "int64", float: "float64", str: "string", bytes: "binary"}
+_SCALARS |= {_Long: "int64"}
 _MOST_FIELDS, _DEEPEST = 64, 8
 
 
@@ -25,10 +31,11 @@ def kind_of(value: Any, depth: int = 0) -> Kind:
         return NoneType
     if isinstance(value, list) and depth < _DEEPEST:
         return [reduce(common, [kind_of(each, depth + 1) for each in value or [None]])]
-    if isinstance(value, dict) and depth < _DEEPEST and 0 < len(value) <= _MOST_FIELDS:
+    if isinstance(value, dict) and depth < _DEEPEST and 0 < len(value) <= _MOST_FIELDS and "".join(value).isprintable():
         return {key: kind_of(each, depth + 1) for key, each in value.items()}
-    is_too_long = isinstance(value, int) and value.bit_length() > 63
-    return type(value) if type(value) in _SCALARS and not is_too_long else object
+    if isinstance(value, int) and value.bit_length() > 53:
+        return _Long if value.bit_length() < 64 else object
+    return type(value) if type(value) in _SCALARS else object
 
 
 def common(a: Kind, b: Kind) -> Kind:
@@ -38,7 +45,8 @@ def common(a: Kind, b: Kind) -> Kind:
         return [common(a[0], b[0])]
     if isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
         return {key: common(a[key], b[key]) for key in a}
-    return float if (a, b) in ((int, float), (float, int)) else object
+    wider = b if a is int else a if b is int else object
+    return wider if wider in (float, _Long) else object
 
 
 def feature_of(kind: Kind) -> Any:

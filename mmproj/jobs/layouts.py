@@ -54,16 +54,16 @@ def example_of(row: Mapping[str, Any], named: Mapping[str, list[str]], typed: Ma
     row = {key_text(name): value for name, value in row.items()}
     given = {name: value for name, value in row.items() if is_given(value)}
     typed = {**{name: kind for name, value in given.items() if (kind := _decoded_as(_listed(value)[0]))}, **typed}
-    columns = _text_columns(given, named) | {role: _media_columns(role, given, named, typed) for role in _MEDIA_ROLES}
+    columns = _text_columns(row, named) | {role: _media_columns(role, given, named, typed) for role in _MEDIA_ROLES}
     used = {name for names in columns.values() for name in names}
     others = {name: value for name, value in row.items() if name not in {*used, *typed, *BESIDE}}
-    if "messages" in others and "messages" not in columns:  # the collator would take them before the prompt
+    if is_given(others.get("messages")) and "messages" not in columns:  # the collator would take them before the prompt
         others["original_messages"] = others.pop("messages")
     media = {
         role: [each for name in columns[role] if name in given for each in _listed(given[name], name == "video")]
         for role in _MEDIA_ROLES
     }
-    turns = {role: _turns(given.get(columns[role][0]), role) for role in _TEXT_ROLES if columns.get(role)}
+    turns = {role: _turns(row.get(columns[role][0]), role) for role in _TEXT_ROLES if columns.get(role)}
     if turns and isinstance(system := given.get("system"), str):
         opening, turn = next(iter(turns.values())), {"role": "system", "content": system}
         opening[:0] = [] if turn in opening[:1] else [turn]
@@ -84,14 +84,14 @@ def _listed(value: Any, list_is_frames: bool = False) -> list[Any]:
     return value if isinstance(value, list) and not (list_is_frames and len(value) > 1) else [value]
 
 
-def _text_columns(given: Mapping[str, Any], named: Mapping[str, list[str]]) -> dict[str, list[str]]:
+def _text_columns(row: Mapping[str, Any], named: Mapping[str, list[str]]) -> dict[str, list[str]]:
     if named.keys() & {"prompt", "completion"}:
         return {role: named.get(role, [role]) for role in ("prompt", "completion")}
     if "messages" in named:
         return {"messages": named["messages"]}
-    if len(found := [name for name in _CONVERSATIONS if name in given]) > 1:
+    if len(found := [name for name in _CONVERSATIONS if is_given(row.get(name))]) > 1:
         raise _ambiguous("messages", found)
-    if not found and "prompt" in given and "completion" in given:
+    if not found and "prompt" in row and "completion" in row:
         return {"prompt": ["prompt"], "completion": ["completion"]}
     return {"messages": found}
 

@@ -137,6 +137,7 @@ class _Spool:
     def __init__(self) -> None:
         self._stated, self._count = dict[str, Any](), 0
         self._kinds: dict[str, Kind] = {}
+        self.has_turns = False
 
     def keep_types_of(self, tables: list[Table]) -> None:
         """Where they all state the same for a column, and we do not rewrite it."""
@@ -151,12 +152,9 @@ class _Spool:
         for name, value in values.items():
             kind = NoneType if name in self._stated else _kind_in(name, value)
             self._kinds[name] = common(self._kinds.get(name, kind), kind)
+        self.has_turns |= any(isinstance(values.get(name), list) for name in _TURNS)
         pickle.dump(row._replace(values=values), self.file)
         self._count += 1
-
-    @property
-    def has_turns(self) -> bool:
-        return any(self._kinds.get(name) == [object] for name in _TURNS)
 
     def features(self) -> Any:
         """TRL knows a multimodal data set by its "images", so that column is always there."""

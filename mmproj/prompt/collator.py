@@ -75,7 +75,7 @@ class Collator:
         return prompt
 
     def _messages(self, row: Mapping[str, Any]) -> list[Any]:
-        if not is_missing(row.get("messages")):
+        if is_given(row.get("messages")):
             return as_turns(row["messages"], "messages")
         if is_missing(row.get("prompt")) or is_missing(row.get("completion")):
             only = f", only {', '.join(map(repr, row))}" * bool(row)
