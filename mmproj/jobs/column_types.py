@@ -23,6 +23,7 @@ class _Long:
 _SCALARS = {NoneType: "null", bool: "bool", int: "int64", float: "float64", str: "string", bytes: "binary"}
 _SCALARS |= {_Long: "int64"}
 _MOST_FIELDS, _DEEPEST = 64, 8
+"""Arrow gives each field a column of its own, and limits their depth."""
 
 
 def kind_of(value: Any, depth: int = 0) -> Kind:

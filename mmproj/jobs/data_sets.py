@@ -25,7 +25,6 @@ from mmproj.store.keys import page_key
 class KeyedRow(NamedTuple):
     number: int
     """Counted from 0, through all the files."""
-    table: int
     values: dict[str, Any]
     failure: str | None = None
 
@@ -67,10 +66,10 @@ class DataSet:
             seen.update(() if isinstance(row, MediaError) else map(str, row))
             return row
 
-        for at, table in enumerate(self.tables):
+        for table in self.tables:
             rows = map(noting_columns, table.rows)
             for values, inputs, failure in ahead(partial(self._keyed, table, modalities, recut), rows):
-                self._keep(KeyedRow(number, at, values, failure))
+                self._keep(KeyedRow(number, values, failure))
                 yield from inputs if failure is None else [Input(f"{table.name}#row={number}", failure=failure)]
                 number += 1
             yield Input(table.name)

@@ -2,13 +2,11 @@
 
 import hashlib
 import os
-import pickle
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import NoneType
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -16,19 +14,15 @@ from mmproj.encoding.frontend import FrontEnd
 from mmproj.encoding.loading import Model, load_prompter
 from mmproj.errors import ConfigError, MediaError, PromptError
 from mmproj.jobs.bulk import Summary, embed, loaded_for
-from mmproj.jobs.column_types import Kind, common, feature_of, kind_of, plain, stored, unchanged_by_json
 from mmproj.jobs.data_sets import DataSet, KeyedRow
 from mmproj.jobs.layouts import Columns
-from mmproj.jobs.tables import Table, library
+from mmproj.jobs.spool import KEY_COLUMNS, Spool
+from mmproj.jobs.tables import library
 from mmproj.plumbing.files import partial_name
 from mmproj.prompt import Collator, Prompter
-from mmproj.prompt.collator import TOOL_KEYS
 from mmproj.store import Store, open_store
 from mmproj.store.ledger import check_is_store_or_empty, writes_to
 
-_KEYS = ("images", "audios", "videos")
-_TURNS = ("messages", "prompt", "completion")
-_ADDED = ("row_number", "length")
 _JOB_OPTIONS = ("storage", "batch_tokens", "ray_workers", "progress")
 _SHOWN = 5
 
@@ -110,7 +104,7 @@ def precomputed(
     """The rows wait in a file until their media are encoded, so that a stream is read once and memory stays flat."""
     for name in options.keys() & {"shard", "only"}:
         raise ConfigError(f"rows need all their media, so {name} is for embed; give precompute the store that results")
-    spool = _Spool()
+    spool = Spool()
     data_set = DataSet(data, root, columns, fetch, spool.add)
     spool.keep_types_of(data_set.tables)
     with writes_to(folder):
@@ -129,68 +123,6 @@ def precomputed(
             return Precomputed(_written(map(spool.for_arrow, rows), spool.features(), folder / "rows"), summary)
 
 
-class _Spool:
-    """Rows on disk, and the types that their columns turn out to have."""
-
-    file: IO[bytes]
-
-    def __init__(self) -> None:
-        self._stated, self._count = dict[str, Any](), 0
-        self._kinds: dict[str, Kind] = {}
-        self.has_turns = False
-
-    def keep_types_of(self, tables: list[Table]) -> None:
-        """Where they all state the same for a column, and we do not rewrite it."""
-        first, *others = (table.features or {} for table in tables)
-        for name, feature in first.items():
-            is_ours = name in (*_KEYS, *_TURNS, *TOOL_KEYS) or feature == feature_of(object)
-            if not is_ours and all(each.get(name) == feature for each in others):
-                self._stated[_renamed(name)] = feature
-
-    def add(self, row: KeyedRow) -> None:
-        values = {_renamed(name): value for name, value in row.values.items()}
-        for name, value in values.items():
-            kind = NoneType if name in self._stated else _kind_in(name, value)
-            self._kinds[name] = common(self._kinds.get(name, kind), kind)
-        self.has_turns |= any(isinstance(values.get(name), list) for name in _TURNS)
-        pickle.dump(row._replace(values=values), self.file)
-        self._count += 1
-
-    def features(self) -> Any:
-        """TRL knows a multimodal data set by its "images", so that column is always there."""
-        kinds: dict[str, Kind] = {**self._kinds, "images": [str], **dict.fromkeys(_ADDED, int)}
-        return library().Features({name: self._stated.get(name, feature_of(kind)) for name, kind in kinds.items()})
-
-    def for_arrow(self, row: dict[str, Any]) -> dict[str, Any]:
-        row = _with_exact_tools(row)
-        row |= {name: list(map(_with_exact_tools, row[name])) for name in _TURNS if isinstance(row.get(name), list)}
-        ours = (name for name in self._kinds if name not in self._stated)
-        return row | {name: stored(plain(row.get(name)), self._kinds[name]) for name in ours}
-
-    def rows(self) -> Iterator[KeyedRow]:
-        self.file.seek(0)
-        return (pickle.load(self.file) for _ in range(self._count))
-
-
-def _renamed(column: str) -> str:
-    return f"original_{column}" if column in _ADDED else column
-
-
-def _kind_in(column: str, value: Any) -> Kind:
-    """What a chat template shows must keep its own keys and numbers, so it is never fitted to other rows."""
-    if column in _TURNS and isinstance(value, list):
-        return [object]
-    return object if column in TOOL_KEYS else [str] if column in _KEYS else kind_of(plain(value))
-
-
-def _with_exact_tools(holder: Any) -> Any:
-    """In a row or a message, tools and their calls become JSON text if a number in them would not be read back."""
-    if not isinstance(holder, dict):
-        return holder
-    inexact = (key for key in TOOL_KEYS if isinstance(holder.get(key), list) and not unchanged_by_json(holder[key]))
-    return holder | {key: stored(holder[key], object) for key in inexact}
-
-
 def _measured(
     rows: Iterator[KeyedRow],
     store: Store,
@@ -201,8 +133,8 @@ def _measured(
 ) -> Iterator[dict[str, Any]]:
     """The rows that can train, each with its length. It is found as the collator will find it, from layouts alone."""
     collator = Collator(prompter, look_up=store.outline)
-    for number, _, values, failure in rows:
-        keys = [key for name in _KEYS for key in values.get(name, ())]
+    for number, values, failure in rows:
+        keys = [key for name in KEY_COLUMNS for key in values.get(name, ())]
         try:
             if failure := failure or next((f"{key}: {failures[key]}" for key in keys if key in failures), None):
                 raise MediaError(failure)
@@ -210,7 +142,7 @@ def _measured(
                 length = len(collator.prompt_of(values))
             elif not (length := sum(len(store.outline(key)) for key in keys)):
                 raise MediaError(
-                    f"it has no media, only {', '.join(repr(name) for name in values if name not in _KEYS)}"
+                    f"it has no media, only {', '.join(repr(name) for name in values if name not in KEY_COLUMNS)}"
                 )
         except (MediaError, PromptError) as error:
             on_failure(number, str(error))
