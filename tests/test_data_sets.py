@@ -173,6 +173,16 @@ def test_other_columns_keep_their_values(front, folder, out):
     assert {name: [row[name] for row in rows] for name in wanted} == wanted
 
 
+def test_floats_in_a_column_of_no_one_type_are_exact(front, folder, out):
+    random = np.random.default_rng(0)
+    floats = [0.57, -0.3, 1e22, 0.0, *(random.normal(size=500) * 10 ** random.uniform(-30, 30, 500)).tolist()]
+    values = [{"at": floats, '"0.3\\': "0.57"}, 0.3, "text"]
+    rows = mmproj.precompute(
+        front(SMALL), [{"image": "photos/0.png", "any": each} for each in values], out, root=folder
+    )
+    assert list(rows["any"]) == values
+
+
 def test_numbers_in_tools_reach_the_prompt_as_they_were_written(front, folder, out, tmp_path):
     template = (
         "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{{ m.get('tool_calls') | tojson }}{% endfor %}"

@@ -1,13 +1,10 @@
-"""Arrow's types for columns that state none, and values in the form that those types keep.
+"""Arrow's types for columns that state none, and values in the form that those types keep."""
 
-The `Json` type of `datasets` holds anything, but reads 0.57 back as 0.5700000000000001. So it is the last resort.
-"""
-
-import json
 from functools import reduce
 from types import NoneType
 from typing import Any
 
+from mmproj.jobs.exact_json import exact_json
 from mmproj.jobs.tables import library
 from mmproj.prompt.parts import is_missing
 from mmproj.store.keys import key_text
@@ -78,10 +75,5 @@ def stored(value: Any, kind: Kind) -> Any:
     if isinstance(kind, dict):
         return {key: stored(value[key], each) for key, each in kind.items()}
     if kind is object:
-        return json.dumps(value, default=str)
+        return exact_json(value)
     return float(value) if kind is float else value
-
-
-def unchanged_by_json(value: Any) -> bool:
-    feature = feature_of(object)
-    return bool(feature.decode_example(feature.encode_example(stored(plain(value), object))) == value)

@@ -1,12 +1,14 @@
 """A data set's rows while they wait for their media to be encoded."""
 
+import json
 import pickle
 from collections.abc import Iterator
 from types import NoneType
 from typing import IO, Any
 
-from mmproj.jobs.column_types import Kind, common, feature_of, kind_of, plain, stored, unchanged_by_json
+from mmproj.jobs.column_types import Kind, common, feature_of, kind_of, plain, stored
 from mmproj.jobs.data_sets import KeyedRow
+from mmproj.jobs.exact_json import is_read_back
 from mmproj.jobs.tables import Table, library
 from mmproj.prompt.collator import TOOL_KEYS
 
@@ -70,8 +72,8 @@ def _kind_in(column: str, value: Any) -> Kind:
 
 
 def _with_exact_tools(holder: Any) -> Any:
-    """In a row or a message, tools and their calls become JSON text if a number in them would not be read back."""
+    """In a row or a message, tools and their calls become JSON text if `Dataset.map` could change a number in them."""
     if not isinstance(holder, dict):
         return holder
-    inexact = (key for key in TOOL_KEYS if isinstance(holder.get(key), list) and not unchanged_by_json(holder[key]))
-    return holder | {key: stored(holder[key], object) for key in inexact}
+    texts = {key: json.dumps(plain(holder[key]), default=str) for key in TOOL_KEYS if isinstance(holder.get(key), list)}
+    return holder | {key: text for key, text in texts.items() if not is_read_back(text, holder[key])}
