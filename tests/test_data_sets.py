@@ -355,9 +355,9 @@ def test_a_data_set_without_conversations(front, out):
     assert np.allclose(mmproj.open_store(out)[rows[1]["audios"][0]], wanted, atol=1e-4)
 
 
-def decoded_cell(kind, content=None, path=None):
+def decoded_cell(kind, content=None, path=None, stream=0):
     """What `datasets` gives for audio or video. The real decoders need FFmpeg's shared libraries."""
-    return type(f"{kind}Decoder", (), {"_hf_encoded": {"bytes": content, "path": path}})()
+    return type(f"{kind}Decoder", (), {"_hf_encoded": {"bytes": content, "path": path}, "stream_index": stream})()
 
 
 @pytest.mark.parametrize("modality", ["image", "audio", "video"])
@@ -377,6 +377,14 @@ def test_a_cell_of_a_data_set_is_a_source(front, precompute, tmp_path, modality)
         _, (prompt,), _ = precompute(({"messages": chat("What?"), "clip": cell},), name)
         assert same(prompt, ours.prepare(chat([cell, "What?"]), add_generation_prompt=False))
         assert error(prompt.items[0].embedding.tensor, wanted.tensor) < 1e-4
+
+
+def test_another_track_than_the_main_one_is_refused(front, out):
+    with pytest.raises(MediaError, match="reads stream 1 of its file, and mmproj would read 0"):
+        mmproj.load_audio(decoded_cell("Audio", written(voice(9000), 16_000), stream=1))
+    data = datasets.Dataset.from_dict({"audio": ["a.mkv"]}).cast_column("audio", datasets.Audio(stream_index=2))
+    with pytest.raises(ConfigError, match="stream_index would be ignored"):
+        mmproj.precompute(front("whisper"), data, out)
 
 
 def test_a_parquet_column_that_the_library_lacks_is_named(front, folder, out):

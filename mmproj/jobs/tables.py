@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from mmproj.errors import ConfigError, MediaError
 from mmproj.jobs.json_files import json_rows
+from mmproj.media.cells import ONE_TRACK
 from mmproj.spec.config import Modality
 
 Row = Mapping[str, Any] | MediaError
@@ -107,7 +108,13 @@ def _undecoded(batches: Iterable[Any], features: Any) -> Iterator[Row]:
     """Media stay as their bytes or paths, so that our own decoders read them, on threads."""
 
     def plain(spec: dict[str, Any]) -> dict[str, Any]:
-        return spec | {"decode": False} if isinstance(kind := spec.get("_type"), str) and kind in _TYPES else spec
+        if not isinstance(kind := spec.get("_type"), str) or kind not in _TYPES:
+            return spec
+        if spec.get("stream_index") is not None:
+            raise ConfigError(
+                f"a column's stream_index would be ignored, since mmproj reads the main track; {ONE_TRACK}"
+            )
+        return spec | {"decode": False}
 
     features = type(features).from_dict(json.loads(json.dumps(features.to_dict()), object_hook=plain))
     return (features.decode_example(row) for batch in batches for row in batch.to_pylist())

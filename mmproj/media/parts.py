@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from PIL import Image
 
 from mmproj.errors import MediaError
-from mmproj.media.cells import source_in
 
 
 class Paged(Protocol):
@@ -57,7 +56,6 @@ class TimeRange:
     end: float = math.inf
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "source", source_in(self.source))
         are_numbers = all(isinstance(time, Real) for time in (self.start, self.end))
         if not are_numbers or not 0 <= self.start < self.end:
             raise MediaError(

@@ -119,7 +119,7 @@ def _refuse_others(fields: Mapping[str, Any], used: set[str], place: str) -> Non
 
 def source_of(modality: Modality, value: Any, place: str, access: Access, is_base64: bool = False) -> Any:
     """Every string that a decoder would open as a file goes through `access` here."""
-    value = source_in(value) if decoder_of(value) else value
+    value = source_in(value) if decoder_of(value) or isinstance(value, TimeRange) else value
     if modality == "video" and (frames := _frames(value)) is not None:
         pictures, rate = frames
         if isinstance(pictures, list | tuple):
