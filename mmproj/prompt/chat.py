@@ -1,18 +1,17 @@
-"""One conversation under one template: all of it reaches the text, or it is refused. And where its answers lie."""
+"""One conversation under one template: all of it reaches the text, or it is refused."""
 
 import re
-from collections.abc import Callable, Collection, Mapping
-from itertools import takewhile
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from mmproj.errors import PromptError
 from mmproj.prompt.parts import is_given
 from mmproj.prompt.template import Plain, Rendered, Template
 
-_REASONING = ("reasoning_content", "thinking", "reasoning")
+_REASONING: tuple[str, ...] = ("reasoning_content", "thinking", "reasoning")
 """Three names for one thing. A template gets it under all of them."""
 _BOOKKEEPING = {"id", "tool_call_id"}
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _STAND_IN = re.compile(r"('text': ')?mmproj(\d+)x(\d+)text", re.IGNORECASE)
 _CUT_HERE = "mmprojcuthere "
 
@@ -31,15 +30,16 @@ class Chat:
     def __init__(self, template: Template, messages: Plain, variables: Mapping[str, Any]) -> None:
         self._template, self._variables = template, variables
         messages = [self._with_known_keys(message, number) for number, message in enumerate(messages)]
-        self._messages = self._in_a_form_that_shows(messages)
+        self.messages = self._in_a_form_that_shows(messages)
+        self._check_keys_show()
 
     def render(self, add_generation_prompt: bool, messages: Plain | None = None) -> Rendered:
         variables = {**self._variables, "add_generation_prompt": add_generation_prompt}
-        return self._template.render(self._messages if messages is None else messages, variables)
+        return self._template.render(self.messages if messages is None else messages, variables)
 
     def continued(self) -> Rendered:
         """With the last message left open, for the model to go on with."""
-        *earlier, last = self._messages
+        *earlier, last = self.messages
         if (final := max(_texts(last), default=None)) is None:
             raise PromptError("continue_final_message needs a last message with text")
         marked = _with_texts(last, lambda at, text: text + _CUT_HERE * (at == final))
@@ -55,8 +55,31 @@ class Chat:
             message = {**message, **{key: message[reasoning] for key in _REASONING if key not in given}}
             given -= set(_REASONING) if self._template.keys.intersection(_REASONING) else set()
         if unread := given - self._template.keys - ({"name"} if message["role"] == "tool" else set()):
-            raise PromptError(f"message {number} has {min(map(str, unread))!r}, which this chat template would ignore")
+            raise _ignored(number, min(map(str, unread)))
         return message
+
+    def _check_keys_show(self) -> None:
+        """A template can know a key and still pass it over: a name unless it is a tool's, or calls by a user.
+
+        Models are meant to forget their earlier thoughts, so only the last message's have to show.
+        """
+        doubted: dict[tuple[str, tuple[str, ...]], list[int]] = defaultdict(list)
+        for number, message in enumerate(self.messages):
+            role = message["role"]
+            keys = [("name",)] * (role != "tool") + [("tool_calls",)] * (role != "assistant")
+            for names in keys + [_REASONING] * (number == len(self.messages) - 1):
+                if is_given(message.get(names[0])):
+                    doubted[role, names].append(number)
+        for (_, names), numbers in doubted.items():
+            bare = list(self.messages)
+            for number in numbers:
+                bare[number] = {key: value for key, value in bare[number].items() if key not in names}
+            try:
+                is_ignored = self.render(False, bare).text == self.render(False).text
+            except PromptError:  # it cannot do without them
+                continue
+            if is_ignored:
+                raise _ignored(numbers[0], names[0])
 
     def _in_a_form_that_shows(self, messages: Plain) -> Plain:
         """Some templates show only plain strings, and some only lists of parts. They drop the other in silence."""
@@ -84,47 +107,9 @@ class Chat:
         texts = ((number, at, text) for number, message in enumerate(messages) for at, text in _texts(message).items())
         return {number for number, at, text in texts if text.strip() and (number, at) not in shown}
 
-    def answers(self, whole: Rendered, ends_with_last_turn: bool, unlearnt: Collection[int] = ()) -> list[range]:
-        """The stretches of the text that the assistant wrote: its turns, less what the generation prompt supplies."""
-        roles = [message["role"] for message in self._messages]
-        if unknown := next((role for role in roles if role not in _ROLES), None):
-            raise PromptError(f'the role {unknown!r} would get no labels; use "assistant", "user" or "system"')
-        numbers = [number for number, role in enumerate(roles) if number and role == "assistant"]
-        if whole.generated and unlearnt:
-            if len(whole.generated) != len(numbers):
-                raise PromptError("this chat template marks its answers in a way that cannot leave some turns out")
-            return [each for each, number in zip(whole.generated, numbers, strict=True) if number not in unlearnt]
-        if whole.generated or not numbers:
-            return whole.generated
-        opening, stretches = self._opening(self._messages[: numbers[0]]), []
-        for number in (number for number in numbers if number not in unlearnt):
-            start, stop = self._turn(whole, number)
-            shared = _common_start(opening, whole.text[start : start + len(opening)])
-            # The opening gets no label. If this turn differs from it in the middle of a word, that word gets one.
-            shared = shared if shared == opening else re.sub(r"[^\s>]*\Z", "", shared)
-            is_last = ends_with_last_turn and number == len(roles) - 1
-            stretches.append(range(start + len(shared), len(whole.text) if is_last else stop))
-        return stretches
 
-    def _opening(self, question: Plain) -> str:
-        """The generation prompt."""
-        asked = self.render(True, question)
-        if len(question) - 1 in asked.turns:
-            return asked.text[asked.turns[len(question) - 1].stop :]
-        return asked.text.removeprefix(self.render(False, question).text)
-
-    def _turn(self, whole: Rendered, number: int) -> tuple[int, int]:
-        if number in whole.turns and (number + 1 in whole.turns or number + 1 == len(self._messages)):
-            return whole.turns[number].start, whole.turns[number].stop
-        # No loop gave this message a stretch of its own. So its history is rendered, which takes longer.
-        before, through = (self.render(False, self._messages[:count]).text for count in (number, number + 1))
-        if not whole.text.startswith(through):
-            raise PromptError("this chat template rewrites earlier turns, so its answers cannot be told apart")
-        return len(_common_start(before, through)), len(through)
-
-
-def _common_start(a: str, b: str) -> str:
-    return a[: sum(takewhile(bool, map(str.__eq__, a, b)))]
+def _ignored(number: int, key: str) -> PromptError:
+    return PromptError(f"message {number} has {key!r}, which this chat template would ignore")
 
 
 def _texts(message: Mapping[str, Any]) -> dict[int, str]:

@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from mmproj.errors import PromptError
 from mmproj.media.documents import pages_if_document
-from mmproj.plumbing.files import is_too_deep
+from mmproj.plumbing.files import is_too_deep, parse_json
 from mmproj.prompt.access import Access
 from mmproj.prompt.parts import Media, is_given, read_part, source_of
 from mmproj.spec.config import Modality
@@ -61,6 +62,23 @@ def split(
     return list(map(_plain, messages, contents)), media
 
 
+def with_arguments_parsed(message: Message, number: int) -> Message:
+    """The OpenAI API has a tool call's arguments as JSON text. Templates are written for the values."""
+
+    def parsed(call: Any) -> Any:
+        if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
+            return {**call, "function": parsed(call["function"])}
+        if not isinstance(call, Mapping) or not isinstance(text := call.get("arguments"), str):
+            return call
+        with suppress(ValueError):
+            if isinstance(arguments := parse_json(text.strip() or "{}"), dict):
+                return {**call, "arguments": arguments}
+        raise PromptError(f"message {number} calls a tool with arguments that are no JSON object: {text!r:.80}")
+
+    calls = message.get("tool_calls")
+    return {**message, "tool_calls": list(map(parsed, calls))} if isinstance(calls, list | tuple) else message
+
+
 def _parts(message: Message, place: str, access: Access, modalities: Collection[Modality]) -> Parts:
     content = message.get("content")
     if not isinstance(message.get("role"), str) or not isinstance(content, str | list | tuple | None):
@@ -111,7 +129,9 @@ def _hints_at_a_place(contents: list[Parts], modality: Modality) -> bool:
 
 
 def _plain(message: Message, parts: Parts) -> dict[str, Any]:
-    rest = {key: value for key, value in message.items() if key not in BESIDE}
+    # A template may ask only whether a key is there, and both data sets and the OpenAI client fill absent ones in.
+    given = {key: value for key, value in message.items() if is_given(value) or isinstance(value, str)}
+    rest = {key: value for key, value in given.items() if key not in BESIDE}
     if not isinstance(message.get("content"), list | tuple) and all(isinstance(part, str) for part in parts):
         return rest | {"content": "".join(map(str, parts))}
     content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality} for part in parts]

@@ -14,12 +14,14 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.errors import MediaError, PromptError
 from mmproj.media.pieces import MAX_TOKENS
 from mmproj.prompt.access import Access, Files
+from mmproj.prompt.answers import Answers
 from mmproj.prompt.collator import Collator
 from mmproj.prompt.engines.decoder import decoder_keywords
 from mmproj.prompt.engines.training import training_keywords
 from mmproj.prompt.engines.transformers import Side
 from mmproj.prompt.engines.vllm import vllm_messages
 from mmproj.prompt.messages import BESIDE, Message, split
+from mmproj.prompt.order import as_shown
 from mmproj.prompt.parts import Media
 from mmproj.prompt.placement import Lm, Placed, check_labels
 from mmproj.prompt.prompt import Prompt
@@ -109,8 +111,12 @@ class Prompter:
         unlearnt = {number for number, weight in enumerate(weights) if not weight}
         chat, opens = writer.chat(plain, template, variables, control_tokens), add_generation_prompt is not False
         rendered = chat.continued() if continue_final_message else chat.render(opens)
-        answers = chat.answers(rendered, continue_final_message or not opens, unlearnt) if answers_only else ()
-        ids, items, chosen = writer.write(rendered.text, outlines, answers)
+        learnt = list[range]()
+        if answers_only:
+            answers = Answers(chat, writer.vocabulary.stops, writer.dialect.tool_results)
+            rendered = rendered if opens or continue_final_message else answers.with_last_stop(rendered)
+            learnt = answers.within(rendered, continue_final_message or not opens, unlearnt)
+        ids, items, chosen = writer.write(rendered.text, as_shown(outlines, plain, chat), learnt)
         unexpanded = torch.tensor(writer.vocabulary.encode(rendered.text).ids) if items else ids
         prompt = Prompt(ids, items, self.lm, unexpanded, chosen if answers_only else None)
         if max_length is not None and truncate is not None:

@@ -38,9 +38,12 @@ class Vocabulary:
         """Mistral's library never reads a special token from text."""
         generation = checkpoint.read_json(_GENERATION) if _GENERATION in checkpoint.files else {}
         ids = [*_token_ids(generation), *_token_ids(checkpoint.config.model.values)]
-        self.reserved = {text for id in ids if id >= 0 and (text := self.tokenizer.id_to_token(id))}
+        roles = [(key, text) for key, id in ids if id >= 0 and (text := self.tokenizer.id_to_token(id))]
+        roles += [(key, self.named[key]) for key in _ENDS if key in self.named]
+        self.reserved = {text for _, text in roles}
         """The tokens that start, end or pad a text, and all others that the configs name."""
-        self.reserved |= {self.named[key] for key in _ENDS if key in self.named}
+        self.stops = {text for key, text in roles if key in ("eos_token", "eos_token_id")}
+        """Those at which generating stops."""
 
     def _complete(self) -> None:
         tokenizer = self.tokenizer
@@ -90,12 +93,12 @@ def _parsed(text: str) -> Tokenizer:
         raise CheckpointError(f"tokenizer.json cannot be read: {error}") from error
 
 
-def _token_ids(settings: Mapping[str, Any]) -> Iterator[int]:
+def _token_ids(settings: Mapping[str, Any]) -> Iterator[tuple[str, int]]:
     for key, value in settings.items():
         if isinstance(value, Mapping):
             yield from _token_ids(value)
         elif key.endswith(("_token_id", "_token_index")):
-            yield from (each for each in (value if isinstance(value, list) else [value]) if isinstance(each, int))
+            yield from ((key, id) for id in (value if isinstance(value, list) else [value]) if isinstance(id, int))
 
 
 def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from mmproj.checkpoint import Checkpoint
 from mmproj.errors import PromptError
 from mmproj.plumbing.files import is_too_deep
 from mmproj.prompt.chat import Chat, check_variables
+from mmproj.prompt.messages import with_arguments_parsed
 from mmproj.prompt.placement import Placed
 from mmproj.prompt.template import Plain, Template, compiled, published_template
 from mmproj.prompt.vocabulary import Vocabulary, escaper
@@ -93,7 +94,8 @@ class Writer:
     def chat(self, messages: Plain, template: Template, variables: Mapping[str, Any], control_tokens: bool) -> Chat:
         """The conversation with all that was typed in it made safe."""
         in_answers, elsewhere = (self._escape_media,) * 2 if control_tokens else self._escapers(template)
-        escaped = [(in_answers if message["role"] == "assistant" else elsewhere)(message) for message in messages]
+        parsed = map(with_arguments_parsed, messages, count())  # first, since JSON's own escapes could hide a token
+        escaped = [(in_answers if message["role"] == "assistant" else elsewhere)(message) for message in parsed]
         for message in escaped:
             if isinstance(message["content"], list):
                 message["content"] = list(map(self._for_template, message["content"]))

@@ -1,5 +1,6 @@
 """How a family writes items into a prompt. Builders state it, and `prompt` obeys."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -53,6 +54,8 @@ class Dialect:
     """Given the tokenizer and its settings, changes it as transformers does for this family."""
     weave: Callable[[Embedding, Embedding], Weave] | None = None
     """If each video is followed by its sound: how the two read together, with their delimiters."""
+    tool_results: re.Pattern[str] = re.compile("(?!)")
+    """If the template writes them within the assistant's turn: what finds them there, so that they get no labels."""
 
 
 def add_nothing(tokenizer: Tokenizer, settings: Mapping[str, Any]) -> None:

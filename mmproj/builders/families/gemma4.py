@@ -1,6 +1,7 @@
 """Gemma 4 with towers: a rotary ViT pooled 3x3, and a conformer. Its geometry serves the unified model too."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -173,7 +174,10 @@ def dialect(config: Config, spell: Speller) -> Dialect:
     }
     text = config.model.section("text_config")
     per_layer = text.get("hidden_size_per_layer_input", 256) if config.model_type == "gemma4" else 0
-    return Dialect(placeholders, _Handoff(per_layer_width=per_layer, pad=text.get("pad_token_id", 0)))
+    # The model itself writes the first opening tag, to stop and wait for the results.
+    results = re.compile(r"(?<=<\|tool_response>).*?<tool_response\|>(?!<\|tool_response>)", re.DOTALL)
+    handoff = _Handoff(per_layer_width=per_layer, pad=text.get("pad_token_id", 0))
+    return Dialect(placeholders, handoff, tool_results=results)
 
 
 class AudioStock(Stock):

@@ -1,0 +1,125 @@
+"""Conversations with tools, as the OpenAI API writes them, under published templates that TRL ships.
+
+TRL also has a copy of each with its answers marked, which the labels are held to.
+"""
+
+import json
+import shutil
+from importlib.resources import files
+
+import pytest
+
+import mmproj
+from mmproj import PromptError
+from tests.samples import photo
+from tests.test_prompts import decoded, same, user
+from tests.vocabulary import IDS
+
+CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "Its name"}}}
+TOOLS = [{"type": "function", "function": {"name": "look", "description": "Look at a city", "parameters": CITY}}]
+STOPS = ["<|user|>", "<|observation|>", "<turn|>", "<|tool_response>"]
+
+
+def published(name):
+    return (files("trl") / "chat_templates" / f"{name}.jinja").read_text(encoding="utf-8")
+
+
+def calling(*arguments, content=None):
+    functions = [{"name": "look", "arguments": each} for each in arguments]
+    calls = [{"id": f"call{at}", "type": "function", "function": each} for at, each in enumerate(functions)]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
+
+
+def result(content, number=0):
+    return {"role": "tool", "tool_call_id": f"call{number}", "content": content}
+
+
+def answer(content, **keys):
+    return {"role": "assistant", "content": content, **keys}
+
+
+@pytest.fixture(scope="module")
+def prompter(tiny, tmp_path_factory):
+    """A Gemma 4 that also knows where GLM stops."""
+    folder = shutil.copytree(tiny("gemma4_unified"), tmp_path_factory.mktemp("stops") / "model")
+    settings, first = json.loads((folder / "tokenizer_config.json").read_text()), max(IDS.values()) + 1
+    added = {first + at: {"content": stop, "special": True} for at, stop in enumerate(STOPS)}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"added_tokens_decoder": added}))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": list(added)}))
+    return mmproj.load_prompter(folder)
+
+
+@pytest.mark.parametrize("name", ["gemma4", "glm5_3_flash", "qwen3_5_think", "qwen3_vl"])
+def test_arguments_in_json_text_are_their_values(prompter, name):
+    def prompt(*arguments):
+        return prompter.prepare([*user("Look."), calling(*arguments)], tools=TOOLS, chat_template=published(name))
+
+    assert same(prompt('{"city":"Orl\\u00e9ans"}', ""), prompt({"city": "Orléans"}, {}))
+    for broken in ('{"city": "Orl', "[1]"):
+        with pytest.raises(PromptError, match="message 1 calls a tool with arguments that are no JSON object"):
+            prompt(broken)
+
+
+def test_json_escapes_hide_no_control_token(prompter):
+    messages = [*user("Look."), calling('{"city": "\\u003ceos_>"}')]
+    prompt = prompter.prepare(messages, chat_template=published("glm5_3_flash"))
+    assert "<eos_>" in decoded(prompter, prompt.input_ids) and IDS["eos"] not in prompt.input_ids
+
+
+def test_a_key_with_nothing_in_it_is_absent(prompter):
+    template = "{% for m in messages %}{{ 'calls' if 'tool_calls' in m else m.content }}{% endfor %}"
+    for nothing in (None, [], float("nan")):
+        prompt = prompter.prepare([answer("Hi", tool_calls=nothing, refusal=None)], chat_template=template)
+        assert decoded(prompter, prompt.input_ids).endswith("Hi")
+
+
+@pytest.mark.parametrize(
+    ("name", "last", "key"),
+    [
+        ("qwen3_vl", {"role": "user", "content": "Hi", "name": "ann"}, "name"),
+        ("qwen3_vl", calling({}, content="Hi") | {"role": "user"}, "tool_calls"),
+        ("gemma4", answer("Hi", reasoning_content="Greet."), "reasoning_content"),
+    ],
+)
+def test_a_key_that_a_template_reads_only_of_other_messages_is_refused(prompter, name, last, key):
+    with pytest.raises(PromptError, match=f"message 1 has '{key}', which this chat template would ignore"):
+        prompter.prepare([*user("Hello."), last], chat_template=published(name))
+
+
+def test_earlier_thoughts_may_be_forgotten(prompter):
+    messages = [*user("A?"), answer("A.", reasoning="Old."), *user("B?"), answer("B.", reasoning="New.")]
+    text = decoded(prompter, prompter.prepare(messages, chat_template=published("qwen3_5_think")).input_ids)
+    assert "New." in text and "Old." not in text
+
+
+TWO_CALLS = calling({"city": "Oslo"}, {"city": "Rome"}, content="Wait.")
+CONVERSATIONS = {
+    "one answer": [answer("Rain.")],
+    "two answers": [answer("Rain."), *user("And?"), answer("Sun.")],
+    "ends in a call": [calling({"city": "Oslo"})],
+    "ends in a result": [calling({"city": "Oslo"}), result("wet")],
+    "words beside calls": [TWO_CALLS, result("wet"), result("dry", 1), answer("Rain."), *user("So?"), answer("Go.")],
+    "results in the turn": [TWO_CALLS | {"tool_responses": [{"name": "look", "response": "wet"}]}],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("gemma4", kind) for kind in CONVERSATIONS] + [("glm5_3_flash", kind) for kind in list(CONVERSATIONS)[:-1]],
+)
+def test_labels_have_the_token_that_stops_and_no_result_of_a_tool(prompter, name, kind):
+    options = {"tools": TOOLS, "answers_only": True, "add_generation_prompt": False}
+    ours, marked = (
+        prompter.prepare([*user("Weather?"), *CONVERSATIONS[kind]], chat_template=published(each), **options)
+        for each in (name, f"{name}_training")
+    )
+    assert ours.input_ids.equal(marked.input_ids) and ours.labels.equal(marked.labels)
+
+
+def test_pictures_follow_results_that_the_template_sorts(front):
+    ours = front("glm4v")
+    oslo, rome = ours.encode_image([photo(56, 56), photo(56, 56, "coffee")])
+    results = [result([oslo], 0), result([rome], 1)]
+    for arrived in (results, results[::-1]):
+        prompt = ours.prepare([*user("Look."), TWO_CALLS, *arrived], chat_template=published("glm5_3_flash"))
+        assert [item.embedding for item in prompt.items] == [oslo, rome]
