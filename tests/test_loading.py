@@ -1,6 +1,7 @@
 """What `load` accepts from a folder, and what it refuses."""
 
 import json
+import multiprocessing
 import shutil
 import subprocess
 import sys
@@ -246,6 +247,25 @@ def test_a_checkpoint_that_was_overwritten_is_not_mixed_in(edited):
     save_file({key: t * 2 for key, t in load_file(folder / "model.safetensors").items()}, folder / "model.safetensors")
     with pytest.raises(CheckpointError, match="has changed or gone since it was loaded; load it again"):
         prompt.embedded()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_encodes_on_threads_of_its_own(front):
+    ours, picture, before = front("qwen2_vl"), photo(400, 400), torch.get_num_threads()
+
+    def child():
+        sys.exit(torch.get_num_threads() != 3 or not ours.encode_image(picture).tensor.equal(wanted))
+
+    torch.set_num_threads(3)
+    try:
+        wanted = ours.encode_image(picture).tensor
+        (process := multiprocessing.get_context("fork").Process(target=child)).start()
+        assert ours.encode_image(picture).tensor.equal(wanted)
+    finally:
+        torch.set_num_threads(before)
+    process.join(60)
+    process.kill()
+    assert process.exitcode == 0
 
 
 def test_an_embedding_needs_neither_transformers_nor_the_compiler(tiny):

@@ -1,6 +1,7 @@
 """From a graph and its weights to a callable. It knows no model family."""
 
 from mmproj.runtime.binding import bind, bind_all, target_for, transform
+from mmproj.runtime.forking import end_threads_before_forks
 from mmproj.runtime.plan import Plan, batches
 from mmproj.runtime.probing import compare, profile
 from mmproj.runtime.proofs import flaws
@@ -19,3 +20,5 @@ __all__ = [
     "target_for",
     "transform",
 ]
+
+end_threads_before_forks()

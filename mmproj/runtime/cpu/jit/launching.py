@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 from array import array
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -45,7 +44,7 @@ def launch(plan: Callable[..., Call], tensors: tuple[Tensor, ...], *settings: An
     for number in call.to_make_contiguous:
         held[number] = held[number].contiguous()
 
-    threads = _pool.threads_for(call.tasks)
+    threads = min(torch.get_num_threads(), call.tasks)
     scratch, counters = allocate((threads, call.scratch_bytes), torch.uint8), array("q", bytes(LINE * threads))
     start = Frame(call.tasks, threads, _address(counters), scratch.data_ptr(), call.scratch_bytes, _address(call.words))
     frame = array("q", [*start, *map(Tensor.data_ptr, held)])
@@ -68,21 +67,6 @@ def _planned(
 
 def _address(words: "array[int]") -> int:
     return words.buffer_info()[0]
-
-
-class _Pool:
-    """torch's threads do not survive a fork. A child would wait for them for ever, so it works alone."""
-
-    def __init__(self) -> None:
-        self._owner: int | None = None
-
-    def threads_for(self, tasks: int) -> int:
-        if (threads := min(torch.get_num_threads(), tasks)) > 1 and self._owner is None:
-            self._owner = os.getpid()
-        return threads if self._owner == os.getpid() else 1
-
-
-_pool = _Pool()
 
 
 @cache
