@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import pickle
 import shutil
 import subprocess
 import sys
@@ -266,6 +267,30 @@ def test_a_forked_child_encodes_on_threads_of_its_own(front):
     process.join(60)
     process.kill()
     assert process.exitcode == 0
+
+
+def test_a_pickled_front_end_has_its_settings_and_reads_its_weights_when_it_must(tiny, monkeypatch):
+    ours = mmproj.load(tiny("qwen2_vl"), device="cpu", dtype="float16", max_pixels=5000, cache=mmproj.Cache(2**20))
+    wanted = ours.encode_image(photo(90, 90))
+    with monkeypatch.context() as patch:
+        patch.setattr(mmproj.runtime, "bind_all", lambda *args: pytest.fail("it loaded the tower"))
+        other = pickle.loads(pickle.dumps(ours))
+        assert len(other.prepare([{"role": "user", "content": [wanted]}]).items) == 1
+    result = other.encode_image(photo(90, 90))
+    assert result.tensor.equal(wanted.tensor) and result.settings == wanted.settings
+    assert (other._cache.hits, other._cache.misses) == (0, 1)
+
+
+def test_a_mapped_data_set_is_not_served_from_another_dtypes_cache(tiny, tmp_path):
+    import datasets
+
+    def mapped(dtype):
+        ours = mmproj.load(tiny("llava-odd"), device="cpu", dtype=dtype)
+        return rows.map(lambda row: {"dtype": ours.encode_image(photo(row["side"], 40)).settings["dtype"]})[0]["dtype"]
+
+    datasets.Dataset.from_dict({"side": [30]}).save_to_disk(tmp_path)
+    rows = datasets.load_from_disk(tmp_path)
+    assert [mapped("float32"), mapped("float16")] == ["float32", "float16"]
 
 
 def test_an_embedding_needs_neither_transformers_nor_the_compiler(tiny):

@@ -241,6 +241,25 @@ def test_coroutines_and_forked_workers_each_get_their_own_answers(url):
     assert [worker.exitcode for worker in workers] == [0] * 3
 
 
+def test_a_client_goes_along_with_a_collator_and_keeps_the_environments_token_out(url, monkeypatch):
+    monkeypatch.setenv("MMPROJ_TOKEN", "not-for-pickles")
+    pickled = pickle.dumps(mmproj.connect(url).collator())
+    (prompt,) = pickle.loads(pickled)([[{"role": "user", "content": [png(3)]}]]).prompts
+    assert prompt.items[0].embedding.size == (43, 60) and b"not-for-pickles" not in pickled
+
+
+def test_loopback_goes_past_a_proxy(url, monkeypatch):
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    assert mmproj.connect(url).encode_image(png()).size == (40, 60)
+
+
+def test_a_job_refuses_a_client(url, tmp_path):
+    with pytest.raises(mmproj.ConfigError, match="Hub id or its folder here, and not given as Remote"):
+        mmproj.embed(mmproj.connect(url), {"a": png()}, tmp_path)
+
+
 def test_the_command_finishes_its_work_on_sigterm(tiny):
     command = [
         sys.executable,

@@ -35,6 +35,8 @@ def checkpoint_at(model: str | os.PathLike[str], revision: str | None = None) ->
 
 
 def _files_of(model: str | os.PathLike[str], revision: str | None) -> Files:
+    if not isinstance(model, str | os.PathLike):
+        raise ConfigError(f"a model is named by its Hub id or its folder here, and not given as {type(model).__name__}")
     path = Path(model).expanduser()
     if path.is_dir():
         if revision is not None:

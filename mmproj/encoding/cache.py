@@ -47,3 +47,7 @@ class Cache:
             self.nbytes += embedding.nbytes
             while self.nbytes > self.max_bytes:
                 self.nbytes -= self._held.popitem(last=False)[1].nbytes
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        """Another process starts with an empty one."""
+        return Cache, (self.max_bytes,)

@@ -2,10 +2,10 @@
 
 import json
 import traceback
-from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,8 +23,16 @@ from mmproj.errors import MediaError, NonFiniteError
 from mmproj.hir.passes.pulsing import pulse
 from mmproj.media.digests import digested
 from mmproj.plumbing.threads import ahead
+from mmproj.prompt import Prompter
 from mmproj.prompt.towers import TowerSample
 from mmproj.spec.config import Config, Modality
+
+
+class Bound(NamedTuple):
+    """What comes of reading a model's weights."""
+
+    pipelines: Mapping[Modality, Pipeline]
+    tower: TowerSample
 
 
 class FrontEnd(EncodingCalls):
@@ -47,10 +55,11 @@ class FrontEnd(EncodingCalls):
         self,
         checkpoint: Checkpoint,
         config: Config,
-        pipelines: Mapping[Modality, Pipeline],
-        tower: TowerSample,
+        bound: Bound,
+        bind: Callable[[torch.device, str | torch.dtype], Bound],
         cache: Cache | None,
     ) -> None:
+        pipelines, tower = bound
         first = next(iter(pipelines.values()))
         dialect = None if first.recipe.features else builders.dialect_of(config)
         self.version1 = Version1(checkpoint, config, first.recipe.features)
@@ -59,6 +68,17 @@ class FrontEnd(EncodingCalls):
         self.device: torch.device = first.plan.target.device
         self.dtype: torch.dtype = first.plan.target.dtype
         self.settings: dict[str, Any] = dict(first.settings)
+        self._bind_again = partial(bind, self.device, "int8" if first.plan.target.int8 else self.dtype)
+
+    @cached_property
+    def _pipelines(self) -> Mapping[Modality, Pipeline]:
+        """A pickle holds no weights. They are read again when the first item needs them."""
+        return self._bind_again().pipelines
+
+    def _for_workers(self) -> Prompter:
+        """Each worker would load a tower of its own, and on a GPU at that."""
+        model = self.checkpoint, self.config, self.modalities, self.fingerprint
+        return Prompter(*model, self._made_earlier, self._dialect, self.tower)
 
     def stream_audio(self, rate: int) -> AudioStream:
         """A stream for one clip whose chunks come at this sample rate.

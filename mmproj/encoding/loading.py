@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -12,7 +13,7 @@ import torch
 from mmproj import builders, runtime
 from mmproj.checkpoint import Checkpoint
 from mmproj.encoding.cache import Cache
-from mmproj.encoding.frontend import FrontEnd
+from mmproj.encoding.frontend import Bound, FrontEnd
 from mmproj.encoding.identity import declared_settings, fingerprint_of, sizing_settings
 from mmproj.encoding.opening import open_checkpoint
 from mmproj.encoding.pipeline import Pipeline
@@ -85,6 +86,18 @@ def load(
     runtime.target_for(device, dtype)  # a typing error shows before any download
     checkpoint = open_checkpoint(model, revision)
     config = builders.with_options(checkpoint.config, options)
+    bind = partial(_bound, checkpoint, config, features, compile)
+    return FrontEnd(checkpoint, config, bind(device, dtype), bind, cache)
+
+
+def _bound(
+    checkpoint: Checkpoint,
+    config: Config,
+    features: bool,
+    compile: bool,
+    device: str | torch.device,
+    dtype: str | torch.dtype,
+) -> Bound:
     recipes = recipes_of(config, features)
     weights = runtime.checked(modules := modules_of(recipes), checkpoint)
     if checkpoint.adapted and dtype == "auto":  # merged tensors are float32, whatever the base model's dtype
@@ -105,7 +118,7 @@ def load(
         modality: Pipeline(recipe, islice(unused, len(recipe.modules)), hashing.result(), settings)
         for modality, recipe in recipes.items()
     }
-    return FrontEnd(checkpoint, config, pipelines, _sample(modules, weights, checkpoint), cache)
+    return Bound(pipelines, _sample(modules, weights, checkpoint))
 
 
 def load_prompter(model: Model, revision: str | None = None) -> Prompter:

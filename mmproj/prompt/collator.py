@@ -48,6 +48,15 @@ class Collator:
         batch = Batch(prompts, self.padding_side, labels=True)
         return batch if self.keywords is None else self.keywords(prompts, self.padding_side)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"prompter": self.prompter._for_workers()}
+
+    def __copy__(self, memo: object = None) -> "Collator":
+        """It never changes, so it is its own copy."""
+        return self
+
+    __deepcopy__ = __copy__
+
     def prompt_of(self, row: Mapping[str, Any]) -> Prompt:
         """The prompt for one row."""
         if is_given(row.get("chat_template_kwargs")):

@@ -268,7 +268,10 @@ class Prompter:
         return [each.source if isinstance(each.source, Embedding) else next(encoded) for each in media]
 
     def _outline(self, media: Media) -> Embedding:
-        raise PromptError(f"{media.place} is not an Embedding, and a prompter has no tower; use mmproj.load")
+        raise PromptError(
+            f"{media.place} is not an Embedding, and a prompter has no tower; "
+            "use mmproj.load, or for a DataLoader's workers mmproj.precompute or mmproj.connect"
+        )
 
     def _encode_media(self, media: Sequence[Media]) -> list[Embedding]:
         return list(map(self._outline, media))  # a prompter has no tower, so any item raises
@@ -295,10 +298,14 @@ class Prompter:
             self.config.model_type, dialect.handoff, tokens, self._writer.vocabulary.pad, self.checkpoint, self.tower
         )
 
-    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        """Another process gets a prompter, and never a tower."""
-        model = self.checkpoint, self.config, self.modalities, self.fingerprint
-        return Prompter, (*model, self._made_earlier, self._dialect, self.tower)
+    def _for_workers(self) -> "Prompter":
+        """What a collator takes along to a DataLoader's workers."""
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process makes each cached property for itself, if it comes to need it."""
+        kind = type(self)
+        return {name: x for name, x in vars(self).items() if not isinstance(getattr(kind, name, None), cached_property)}
 
 
 def _too_long(length: str, max_length: int) -> PromptError:

@@ -20,6 +20,8 @@ class Client:
         self._new_session = partial(
             httpx.Client,
             headers={"Authorization": f"Bearer {checked_token(token)}"} if token else {},
+            # A proxy that the environment names cannot reach this machine's loopback, and must not see the token.
+            mounts=dict.fromkeys(["all://localhost", "all://127.0.0.1", "all://[::1]"]),
             timeout=httpx.Timeout(patience, connect=10),
             # uvicorn closes a connection after five idle seconds. One that is closing must not be used again.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=32, keepalive_expiry=3),

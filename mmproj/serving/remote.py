@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from mmproj import builders, errors
@@ -47,7 +47,7 @@ def connect(url: str, token: str | None = None, *, timeout: float = 600) -> "Rem
         front = mmproj.connect("http://127.0.0.1:8300")
         front.encode_image("photo.jpg").tensor
     """
-    client = Client(url, token or os.environ.get(TOKEN_VARIABLE), timeout)
+    client = _client_for(url, token, timeout)
     reply, described = client.request("GET", "/model"), None
     if not reply.is_success:
         raise _error(client, reply)
@@ -55,7 +55,11 @@ def connect(url: str, token: str | None = None, *, timeout: float = 600) -> "Rem
         described = reply.json()
     if not isinstance(described, dict) or described.get("protocol") != PROTOCOL:
         raise ServiceError(f"{url} is not a service of this version of mmproj")
-    return Remote(client, described, timeout)
+    return Remote(client, token, described, timeout)
+
+
+def _client_for(url: str, token: str | None, timeout: float) -> Client:
+    return Client(url, token or os.environ.get(TOKEN_VARIABLE), timeout)
 
 
 class Remote(EncodingCalls):
@@ -67,7 +71,7 @@ class Remote(EncodingCalls):
         settings: Those of the service's front end.
     """
 
-    def __init__(self, client: Client, described: dict[str, Any], timeout: float) -> None:
+    def __init__(self, client: Client, token: str | None, described: dict[str, Any], timeout: float) -> None:
         checkpoint = Described(client.url, described["files"])
         config = builders.with_options(checkpoint.config, described["options"])
         self.settings: dict[str, Any] = described["settings"]
@@ -76,8 +80,20 @@ class Remote(EncodingCalls):
         super().__init__(*model, _is_not_known, dialect, TowerSample.from_json(described["tower"]))
         self._client, self._timeout, self._edition = client, timeout, described["edition"]
         self._most_bytes: int = described["limits"]["bytes"]
-        self._recipes: dict[tuple[Modality, bool], Recipe] = {}
-        self._threads = ThreadPoolExecutor(IN_FLIGHT, "mmproj")
+        self._address = client.url, token
+
+    @cached_property
+    def _client(self) -> Client:
+        return _client_for(*self._address, self._timeout)
+
+    @cached_property
+    def _recipes(self) -> dict[tuple[Modality, bool], Recipe]:
+        return {}
+
+    @cached_property
+    def _threads(self) -> Callable[[int], ThreadPoolExecutor]:
+        """By process, since a forked one has none of its parent's."""
+        return cache(lambda process: ThreadPoolExecutor(IN_FLIGHT, "mmproj"))
 
     async def encode_async(self, modality: Modality, source: Any, *, return_exceptions: bool = False) -> Any:
         """`encode`, for asyncio."""
@@ -89,7 +105,7 @@ class Remote(EncodingCalls):
 
     async def _off_the_loop[T](self, call: Callable[[], T]) -> T:
         """Reading files and tokenising would hold the loop up. asyncio's own threads are too few to fill a batch."""
-        return await asyncio.wrap_future(self._threads.submit(call))
+        return await asyncio.wrap_future(self._threads(os.getpid()).submit(call))
 
     def _recipe(self, modality: Modality, is_alone: bool) -> Recipe:
         if (modality, is_alone) not in self._recipes:
