@@ -66,6 +66,18 @@ def test_json_escapes_hide_no_control_token(prompter):
     assert "<eos_>" in decoded(prompter, prompt.input_ids) and IDS["eos"] not in prompt.input_ids
 
 
+@pytest.mark.parametrize(("shown", "spell"), [("tools", repr), ("tools | tojson(ensure_ascii=True)", json.dumps)])
+def test_keeping_values_as_text_leaves_no_trace_however_a_template_spells_them(prompter, shown, spell):
+    tools, template = [{"enum": ["<", "<eos_>", r"\ufdd0", "\\"]}], f"{{{{ messages[0].content }}}}{{{{ {shown} }}}}"
+    prompt = prompter.prepare(user(r"\ufdd0"), tools=tools, chat_template=template)
+    assert decoded(prompter, prompt.input_ids).endswith(r"\ufdd0" + spell(tools)) and IDS["eos"] not in prompt.input_ids
+
+
+def test_a_function_is_refused_as_a_tool(prompter):
+    with pytest.raises(PromptError, match="get_json_schema makes one"):
+        prompter.prepare(user("Look."), tools=[print], chat_template=published("qwen3_vl"))
+
+
 def test_a_key_with_nothing_in_it_is_absent(prompter):
     template = "{% for m in messages %}{{ 'calls' if 'tool_calls' in m else m.content }}{% endfor %}"
     for nothing in (None, [], float("nan")):

@@ -14,6 +14,7 @@ from jinja2.visitor import NodeTransformer
 
 from mmproj.checkpoint import Checkpoint
 from mmproj.errors import PromptError
+from mmproj.prompt.vocabulary import BREAK, SPELT_BREAK
 
 Plain = Sequence[Mapping[str, Any]]
 """Messages whose media parts hold only their type."""
@@ -96,8 +97,8 @@ class Template:
 
         try:
             for piece in self._compiled.generate({**variables, "messages": messages, _NOTE: note}):
-                pieces.append(piece)
-                length += len(piece)
+                pieces.append(piece.replace(SPELT_BREAK, BREAK))
+                length += len(pieces[-1])
         except Exception as error:  # a template can fail in any way that Python can
             raise PromptError(f"the chat template refuses these messages: {error}") from error
         return Rendered("".join(pieces), turns, generated)

@@ -15,6 +15,8 @@ from mmproj.errors import CheckpointError, PromptError
 from mmproj.prompt.tekken import from_tekken
 
 BREAK = "\ufdd0"
+SPELT_BREAK = r"\ufdd0"
+"""What becomes of it where a template writes a value as Python, or as JSON in ASCII."""
 _GENERATION = "generation_config.json"
 _ENDS = ("bos_token", "eos_token", "pad_token", "unk_token")
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -111,7 +113,7 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 def escaper(tokens: Iterable[str]) -> Callable[[Any], Any]:
     """A function that breaks these tokens in every string of a nested value."""
-    tokens = set(tokens)
+    tokens = {*tokens, SPELT_BREAK}
     # A string that ends with the start of a token could be completed by whatever comes next.
     starts = {token[:length] for token in tokens for length in range(1, len(token))}
     whole, partial = ("|".join(map(re.escape, texts)) or "(?!)" for texts in (tokens, starts))
