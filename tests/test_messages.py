@@ -203,6 +203,7 @@ TEMPLATES = {
     "loops by index": LOOP.replace("m in messages %}", "n in range(messages | length) %}{% set m = messages[n] %}"),
     "holds a list": "{% for role in ['user'] if role in ['a', 'b'] %}{% endfor %}" + LOOP,
     "looks ahead first": "{% for m in messages[::-1] %}{% endfor %}" + LOOP,
+    "always opens a turn": LOOP.replace(" if add_generation_prompt", ""),
     "marks generation": "{% for m in messages %}{% if m.role == 'user' %}{{ m.content }}{% else %}: "
     "{% generation %}{{ m.content }}<eos_>{% endgeneration %} {% endif %}{% endfor %}",
 }

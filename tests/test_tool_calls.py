@@ -128,6 +128,15 @@ def test_labels_have_the_token_that_stops_and_no_result_of_a_tool(prompter, name
     assert ours.input_ids.equal(marked.input_ids) and ours.labels.equal(marked.labels)
 
 
+def test_the_marks_around_a_tools_picture_get_no_labels(front):
+    ours, shot = front("gemma4_unified"), ["See.", {"type": "image", "image": photo(40, 40)}]
+    messages = [*user("Look."), calling({}, {}), result(shot), result(shot, 1), answer("Rain.")]
+    prompt = ours.prepare(
+        messages, chat_template=published("gemma4_v10"), answers_only=True, add_generation_prompt=False
+    )
+    assert decoded(ours, prompt.input_ids[prompt.answers]).endswith("<tool_call|><|tool_response>Rain.<turn|>\n")
+
+
 def test_pictures_follow_results_that_the_template_sorts(front):
     ours = front("glm4v")
     oslo, rome = ours.encode_image([photo(56, 56), photo(56, 56, "coffee")])

@@ -26,7 +26,7 @@ class Answers:
         messages = self.chat.messages
         if whole.generated or messages[-1]["role"] != "assistant" or not (last := whole.turns.get(len(messages) - 1)):
             return whole
-        if any(stop in whole.text[last.start :] for stop in self.stops):
+        if self._stops_within(whole.text[last.start :]):
             return whole
         reply = {"role": "tool" if messages[-1].get("tool_calls") else "user", "content": "-"}
         with suppress(KeyError, PromptError):
@@ -52,8 +52,9 @@ class Answers:
             shared = _common_start(opening, whole.text[start : start + len(opening)])
             # The opening gets no label. If this turn differs from it in the middle of a word, that word gets one.
             shared = shared if shared == opening else re.sub(r"[^\s>]*\Z", "", shared)
-            is_last = ends_with_last_turn and number == len(roles) - 1
-            stop = len(whole.text) if is_last else stop + len(self._stop_at(whole.text, stop))
+            if ends_with_last_turn and number == len(roles) - 1 and not self._stops_within(whole.text[start:stop]):
+                stop = len(whole.text)  # its end is written after the loop over the messages
+            stop += len(self._stop_at(whole.text, stop))
             stretches += self._around_results(whole.text, start + len(shared), stop)
         return stretches
 
@@ -81,6 +82,9 @@ class Answers:
             yield range(start, results.start())
             start = results.end()
         yield range(start, stop)
+
+    def _stops_within(self, text: str) -> bool:
+        return any(stop in text for stop in self.stops)
 
     def _stop_at(self, text: str, place: int) -> str:
         return next((stop for stop in self.stops if text.startswith(stop, place)), "")

@@ -174,8 +174,9 @@ def dialect(config: Config, spell: Speller) -> Dialect:
     }
     text = config.model.section("text_config")
     per_layer = text.get("hidden_size_per_layer_input", 256) if config.model_type == "gemma4" else 0
-    # The model itself writes the first opening tag, to stop and wait for the results.
-    results = re.compile(r"(?<=<\|tool_response>).*?<tool_response\|>(?!<\|tool_response>)", re.DOTALL)
+    # The model itself writes the first opening tag, to stop and wait for the results. Media follow their result.
+    opening, closing, media = r"<\|tool_response>", r"<tool_response\|>", r"<\|(?:image|audio|video)\|>"
+    results = re.compile(f"(?<={opening}).*?{closing}(?:{media})*+(?!{opening})", re.DOTALL)
     handoff = _Handoff(per_layer_width=per_layer, pad=text.get("pad_token_id", 0))
     return Dialect(placeholders, handoff, tool_results=results)
 
