@@ -178,6 +178,19 @@ def test_a_copy_of_a_projector_trains_by_itself(tiny, duplicate):
     assert original(clip).equal(before) and not twin(clip).equal(before)
 
 
+def test_a_callers_compiler_sees_only_the_callers_own_ops(tiny, front):
+    projector, clip = projectors.Projector(tiny("whisper"), "audio", HEADS["linear"], device="cpu"), sources("audio")[0]
+    ours, graphs = front("whisper"), []
+
+    def loss():
+        return projector(clip).sum() + ours.encode_audio(clip).tensor.sum()
+
+    torch.compiler.reset()
+    (result := torch.compile(loss, backend=lambda graph, _: graphs.append(graph) or graph)()).backward()
+    assert result.equal(loss()) and all(parameter.grad is not None for parameter in projector.parameters())
+    assert sum(node.op.startswith("call") for graph in graphs for node in graph.graph.nodes) == 3
+
+
 def test_a_projectors_frozen_weights_follow_it(tiny):
     projector, clip = projectors.Projector(tiny("whisper"), "audio", HEADS["linear"], device="cpu"), sources("audio")[0]
     exact, halved = projector(clip).detach(), torch.nn.Sequential(projector).to(torch.bfloat16)(clip)

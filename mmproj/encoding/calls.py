@@ -12,6 +12,7 @@ from mmproj.media.documents import Pages
 from mmproj.media.source import blaming, name_of
 from mmproj.prompt import Prompter
 from mmproj.prompt.parts import Media
+from mmproj.runtime.tracing import untraced
 from mmproj.spec.config import Modality
 from mmproj.spec.embedding import Embedding
 
@@ -129,6 +130,7 @@ class EncodingCalls(Prompter):
         """
         return self.encode("video", _within(source, start, end), return_exceptions=return_exceptions)
 
+    @untraced
     def encode(self, modality: Modality, source: Any, *, return_exceptions: bool = False) -> Any:
         """`encode_image`, `encode_audio` or `encode_video`, by the modality's name."""
         builders.encoder_for(self.config, modality)

@@ -16,6 +16,7 @@ from mmproj.hir.facts import Dim, static
 from mmproj.hir.ops.gathers import shared_max
 from mmproj.runtime.lowering import Operand
 from mmproj.runtime.target import Target
+from mmproj.runtime.tracing import untraced
 
 Watcher = Callable[[Node, Callable[[], Tensor]], Tensor]
 
@@ -79,6 +80,7 @@ class Plan:
         """The first output: [tokens, width], the items end to end."""
         return next(iter(self.outputs(media, sizes, **given).values()))
 
+    @untraced
     def outputs(self, media: Tensor, sizes: SizesLike | None = None, **given: Tensor) -> dict[str, Tensor]:
         """Every output that was bound, by name."""
         rows = self.hir.read_sizes(sizes)

@@ -17,6 +17,7 @@ from mmproj.hir import Module, ProjectionGraph, Role, SizesLike
 from mmproj.hir.serial import to_json
 from mmproj.media.source import blaming, name_of
 from mmproj.plumbing.threads import ahead
+from mmproj.runtime.tracing import untraced
 from mmproj.spec.config import GRAPH_FILE, Config, Modality
 from mmproj.tools.bundles import Place, new_bundle
 
@@ -169,6 +170,7 @@ class Projector(GraphModule):
     def _modules_to_bind(self, hir: Module) -> list[Module]:
         return Recipe(self.config, self.modality, hir=hir).modules
 
+    @untraced
     def forward(self, media: Any, sizes: SizesLike | None = None) -> Any:
         """[tokens, width] for each source in a list. With sizes, the graph's own inputs are taken instead."""
         if sizes is not None:
