@@ -243,6 +243,17 @@ def test_splicing_into_a_pipelines_own_ids(front):
         ours.splice(ids.reshape(3, 18), text.reshape(3, 18, 48), [first, second])
 
 
+def test_the_callers_default_device_changes_nothing(tiny, front, lm):
+    def results(ours):
+        prompt = ours.prepare(user(PNG, "Hi"))
+        return *prompt.embedded()[:3], prompt.for_transformers(model)["image_grid_thw"], prompt.unexpanded
+
+    model = lm("qwen2_vl")
+    with torch.device("meta"):  # as a GPU would be, but that any use of it fails
+        found = results(mmproj.load(tiny("qwen2_vl"), device="cpu"))
+    assert all(map(torch.equal, found, results(front("qwen2_vl"))))
+
+
 def test_labels_may_cover_the_answers_alone(front):
     ours = front("qwen3_vl")
     messages = [*conversations("qwen3_vl")[0], {"role": "assistant", "content": "Both."}]

@@ -117,7 +117,7 @@ class Prompter:
             rendered = rendered if opens or continue_final_message else answers.with_last_stop(rendered)
             learnt = answers.within(rendered, continue_final_message or not opens, unlearnt)
         ids, items, chosen = writer.write(rendered.text, as_shown(outlines, plain, chat), learnt)
-        unexpanded = torch.tensor(writer.vocabulary.encode(rendered.text).ids) if items else ids
+        unexpanded = torch.tensor(writer.vocabulary.encode(rendered.text).ids, device="cpu") if items else ids
         prompt = Prompt(ids, items, self.lm, unexpanded, chosen if answers_only else None)
         if max_length is not None and truncate is not None:
             prompt = prompt.truncated(max_length, truncate)
@@ -190,7 +190,7 @@ class Prompter:
         Raises:
             PromptError: If the counts differ, or an embedding is of another model.
         """
-        ids = torch.as_tensor(input_ids, dtype=torch.int64).cpu()
+        ids = torch.as_tensor(input_ids, dtype=torch.int64, device="cpu")
         if ids.ndim != 1:
             raise PromptError(f"the ids must be those of one prompt, [tokens], not {list(ids.shape)}")
         for number, embedding in enumerate(embeddings):

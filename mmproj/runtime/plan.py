@@ -17,6 +17,7 @@ from mmproj.hir.ops.gathers import shared_max
 from mmproj.runtime.lowering import Operand
 from mmproj.runtime.target import Target
 from mmproj.runtime.tracing import untraced
+from mmproj.runtime.weights import as_tensor
 
 Watcher = Callable[[Node, Callable[[], Tensor]], Tensor]
 
@@ -112,7 +113,7 @@ class Plan:
 
     def _checked(self, media: Tensor, rows: int) -> Tensor:
         """The media as packed rows. One picture may come as [height, width, 3]."""
-        media, node = torch.as_tensor(media).detach(), self.hir.media
+        media, node = as_tensor(media), self.hir.media
         row = tuple(map(static, node.shape[1:]))
         if (
             media.dtype != node.dtype

@@ -28,6 +28,11 @@ class Stored(Protocol):
         """What would explain tensors that do not fit."""
 
 
+def as_tensor(values: object) -> Tensor:
+    """Without gradients, and where it is. torch's own would move it to the caller's default device."""
+    return values.detach() if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+
+
 def checked(modules: Sequence[Module], weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The modules' weights under their published names."""
 
@@ -47,7 +52,7 @@ def checked(modules: Sequence[Module], weights: Mapping[str, Tensor]) -> dict[st
 
     if isinstance(weights, Stored):
         weights.fetch(stored.values())
-    tensors = {name: torch.as_tensor(weights[stored[name]]).detach() for name in shapes}
+    tensors = {name: as_tensor(weights[stored[name]]) for name in shapes}
     unusable = [f"{name} is {t.dtype}" for name, t in tensors.items() if t.dtype not in _FLOATS]
     refuse(unusable, "quantised", "use a checkpoint that keeps the front end in full precision")
     refuse([name for name, t in tensors.items() if t.is_meta], "without data", "load the model's weights first")

@@ -61,15 +61,17 @@ def _rendered(pixels: Any, view: View, done: dict[View, Any], resize: Callable[.
         source, (top, left) = _rendered(pixels, view.source, done, resize), view.corner
         if view.filter:
             done[view] = source if source.shape[:2] == view.size else resize(source, view.size, view.filter)
+        elif view.fill and isinstance(source, Tensor):
+            done[view] = _padded(source, view)
         elif view.fill:
-            done[view] = _padded(source, view) if isinstance(source, Tensor) else _padded(rgb(source), view).numpy()
+            done[view] = _padded(torch.from_numpy(rgb(source)), view).numpy()
         else:
             done[view] = source[top : top + view.height, left : left + view.width]
     return done.get(view, pixels)
 
 
-def _padded(pixels: Any, view: View) -> Tensor:
-    source, (top, left) = torch.as_tensor(pixels)[..., :3], view.corner
+def _padded(pixels: Tensor, view: View) -> Tensor:
+    source, (top, left) = pixels[..., :3], view.corner
     canvas = source.new_tensor(view.fill).repeat(*view.size, 1)
     canvas[top : top + source.shape[0], left : left + source.shape[1]] = source
     return canvas

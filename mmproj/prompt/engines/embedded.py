@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mmproj.checkpoint import Checkpoint
 from mmproj.errors import CheckpointError
+from mmproj.prompt.engines.host import on_the_host
 from mmproj.prompt.placement import Placement
 
 
@@ -23,6 +24,7 @@ class Embedded(NamedTuple):
     """[tokens, layers, width], for an LM whose layers each take an embedding of their own."""
 
 
+@on_the_host()
 def embedded(prompt: Placement, dtype: torch.dtype | None) -> Embedded:
     handoff, types = prompt.lm.handoff, prompt.token_types
     ids = prompt.input_ids.masked_fill(types > 0, 0)  # a placeholder may lie beyond the table

@@ -6,9 +6,11 @@ import torch
 
 from mmproj.errors import PromptError
 from mmproj.prompt.engines.embedded import embedded
+from mmproj.prompt.engines.host import on_the_host
 from mmproj.prompt.placement import Placement
 
 
+@on_the_host()
 def sglang_keywords(prompt: Placement) -> dict[str, Any]:
     """Fields of its GenerateReqInput."""
     lm, embeddings = prompt.lm, [item.embedding for item in prompt.items]

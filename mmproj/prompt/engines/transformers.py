@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from mmproj.errors import PromptError
 from mmproj.prompt.engines import hooks
+from mmproj.prompt.engines.host import on_the_host
 from mmproj.prompt.placement import IGNORED, Lm, Placement
 from mmproj.prompt.towers import input_device
 from mmproj.spec.embedding import Embedding
@@ -80,6 +81,7 @@ def _ids(prompt: Placement) -> Tensor:
     return ids
 
 
+@on_the_host()
 def media_keywords(prompts: Sequence[Placement], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     """Those that carry the items' rows, and describe them."""
     from transformers.modeling_outputs import BaseModelOutputWithPooling

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from mmproj.errors import PromptError
+from mmproj.prompt.engines.host import on_the_host
 from mmproj.prompt.placement import Lm, Placement
 from mmproj.spec.embedding import Embedding
 
 
+@on_the_host()
 def vllm_prompt(prompt: Placement) -> dict[str, Any]:
     """For `LLM.generate`: the items as media where vLLM takes them so, and else as finished embeddings."""
     handoff, by_modality = prompt.lm.handoff, defaultdict(list)
@@ -40,6 +42,7 @@ def _as_prompt_embeds(prompt: Placement) -> dict[str, Any]:
     }
 
 
+@on_the_host()
 def vllm_messages(lm: Lm, messages: Sequence[Mapping[str, Any]], embeddings: Sequence[Embedding]) -> list[Any]:
     """For the chat API: plain messages, with the embeddings in the place of their media parts."""
     remaining = iter(embeddings)
