@@ -139,6 +139,7 @@ def test_a_request_names_no_file_and_has_no_unread_part(url, tmp_path):
     for path, status in {"image?pages=2": 400, "video?range=1": 400, "image?range=0,1": 422, "smell": 422}.items():
         assert httpx.post(f"{url}/encode/{path}", content=png()).status_code == status
     assert httpx.post(f"{url}/encode/image", content=iter([png()])).status_code == 411
+    assert httpx.post(f"{url}/encode/image", files={"file": png()}).status_code == 415
     assert mmproj.load_embedding(io.BytesIO(httpx.post(f"{url}/encode/image", content=png()).content)).size == (40, 60)
 
 

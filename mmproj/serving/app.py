@@ -79,6 +79,9 @@ class _Service:
         if not (length := request.headers.get("content-length", "")).isdecimal():
             raise _Refusal(411, "a request must state its Content-Length")
         check_bytes(int(length), self._limits.bytes)
+        if request.headers.get("content-type", "").lower().startswith("multipart/"):
+            # A decoder of audio would skip the form's own lines, and join all its files into one.
+            raise _Refusal(415, "the body must be the file itself, as curl --data-binary sends it, and not a form")
         ranges, is_alone = _options(request)
         kind = ARRAYS if request.headers.get("content-type") == ARRAYS else FILE
         with self._place(int(length)):
