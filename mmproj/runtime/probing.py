@@ -37,7 +37,10 @@ def _timed(device: torch.device, compute: Any) -> tuple[Tensor, float]:
 def ceiling(device: torch.device, dtype: torch.dtype, int8: bool = False) -> float:
     """The best rate at which the device does a large matrix product, in FLOP/s."""
     rows, inner, columns = (1024, 1024, 3072) if device.type == "cpu" else (8192, 8192, 8192)
-    x, weight = (torch.full((count, inner), 0.01, dtype=dtype, device=device) for count in (rows, columns))
+    # Equal numbers would draw less power than real ones, so that a GPU would keep a higher clock.
+    generator = torch.Generator("cpu").manual_seed(0)
+    block = torch.randn(1024, inner, generator=generator, dtype=torch.float32, device="cpu").to(device, dtype)
+    x, weight = (block.repeat(count // len(block), 1) for count in (rows, columns))
     products: list[Callable[[], Tensor]] = [lambda: x @ weight.T]
     if (
         device.type == "cpu"
