@@ -380,8 +380,11 @@ def test_a_cell_of_a_data_set_is_a_source(front, precompute, tmp_path, modality)
 
 
 def test_another_track_than_the_main_one_is_refused(front, out):
+    cells = [decoded_cell("Audio", written(voice(9000), 16_000), stream=stream) for stream in (0, 1)]
     with pytest.raises(MediaError, match="reads stream 1 of its file, and mmproj would read 0"):
-        mmproj.load_audio(decoded_cell("Audio", written(voice(9000), 16_000), stream=1))
+        mmproj.load_audio(cells[1])
+    good, refused = front("whisper").encode_audio(cells, return_exceptions=True)
+    assert len(good) == 1500 and str(refused).startswith("item 1 (<bytes>): a decoder reads stream 1")
     data = datasets.Dataset.from_dict({"audio": ["a.mkv"]}).cast_column("audio", datasets.Audio(stream_index=2))
     with pytest.raises(ConfigError, match="stream_index would be ignored"):
         mmproj.precompute(front("whisper"), data, out)

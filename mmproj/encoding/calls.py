@@ -134,10 +134,9 @@ class EncodingCalls(Prompter):
     def encode(self, modality: Modality, source: Any, *, return_exceptions: bool = False) -> Any:
         """`encode_image`, `encode_audio` or `encode_video`, by the modality's name."""
         builders.encoder_for(self.config, modality)
-        if not isinstance(source := source_in(source), list):
-            return self._results([Request(modality, source, name_of(source))], return_exceptions)[0]
-        sources = map(source_in, source)
-        requests = [Request(modality, each, f"item {at} ({name_of(each)})") for at, each in enumerate(sources)]
+        if not isinstance(source, list):
+            return self._results([Request(modality, source, _name(source))], return_exceptions)[0]
+        requests = [Request(modality, each, f"item {at} ({_name(each)})") for at, each in enumerate(source)]
         return self._results(requests, return_exceptions)
 
     def _outline(self, media: Media) -> Embedding:
@@ -159,6 +158,10 @@ class EncodingCalls(Prompter):
         return self
 
     __deepcopy__ = __copy__
+
+
+def _name(source: Any) -> str:
+    return name_of(source_in(source, check_track=False))
 
 
 def _within(source: Any, start: float, end: float) -> Any:

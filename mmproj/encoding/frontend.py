@@ -21,6 +21,7 @@ from mmproj.encoding.stream import AudioStream
 from mmproj.encoding.version1 import Version1
 from mmproj.errors import MediaError, NonFiniteError
 from mmproj.hir.passes.pulsing import pulse
+from mmproj.media.cells import source_in
 from mmproj.media.digests import digested
 from mmproj.plumbing.threads import ahead
 from mmproj.prompt import Prompter
@@ -164,7 +165,7 @@ class Work(Task):
 
     def decode(self) -> None:
         """Unless the cache has its embedding."""
-        source, modality, front = self.request.source, self.request.modality, self._front
+        source, modality, front = source_in(self.request.source), self.request.modality, self._front
         if self._cache is not None:
             digest, source = digested(source, modality)
             self._key = digest, modality, front.fingerprint, json.dumps(self.pipeline.settings), front.device

@@ -19,16 +19,16 @@ def decoder_of(cell: object) -> Literal["audio", "video"] | None:
     return "audio" if "Audio" in type(cell).__name__ else "video"
 
 
-def source_in(cell: Any) -> Any:
+def source_in(cell: Any, check_track: bool = True) -> Any:
     """The file behind a decoder, or behind an undecoded {"bytes": ..., "path": ...}. Any other value stays as it is."""
     if isinstance(cell, TimeRange):
-        return replace(cell, source=source_in(cell.source))
+        return replace(cell, source=source_in(cell.source, check_track))
     record = cell._hf_encoded if (kind := decoder_of(cell)) else cell
     if not isinstance(record, Mapping) or "array" in record or not {"bytes", "path"} <= record.keys():
         return cell
     path = record["path"]
     source = record["bytes"] or (Path(path) if isinstance(path, str) and "://" not in path else path)
-    if kind and isinstance(source, bytes | Path):
+    if kind and check_track and isinstance(source, bytes | Path):
         _check_track(source, kind, cell.stream_index)
     return source
 

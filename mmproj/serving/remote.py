@@ -15,6 +15,7 @@ from mmproj import builders, errors
 from mmproj.encoding.calls import EncodingCalls, Request
 from mmproj.encoding.recipe import Recipe
 from mmproj.errors import MmprojError, ServiceError
+from mmproj.media.cells import source_in
 from mmproj.plumbing.threads import ahead
 from mmproj.prompt import Prompt
 from mmproj.prompt.messages import Message
@@ -127,7 +128,7 @@ class Remote(EncodingCalls):
 
     def _embedding(self, request: Request) -> Embedding:
         geometry = self._recipe(request.modality, request.is_alone).geometry
-        body = body_of(request.modality, request.source, geometry, self._most_bytes)
+        body = body_of(request.modality, source_in(request.source), geometry, self._most_bytes)
         query = [("range", f"{start!r},{end!r}") for start, end in body.ranges]
         query += [("among_several", "")] * (not request.is_alone)
         parts = {
