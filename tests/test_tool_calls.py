@@ -98,6 +98,16 @@ def test_a_key_that_a_template_reads_only_of_other_messages_is_refused(prompter,
         prompter.prepare([*user("Hello."), last], chat_template=published(name))
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl", "qwen3_5_think"])
+def test_a_developer_is_the_system_unless_a_template_knows_both(prompter, name):
+    def prompt(role, template):
+        return prompter.prepare([{"role": role, "content": "Be brief."}, *user("Hi")], chat_template=template)
+
+    assert same(prompt("developer", published(name)), prompt("system", published(name)))
+    knows_both = "{% for m in messages %}{{ '!' if m.role in ['developer'] }}{{ m.content }}{% endfor %}"
+    assert decoded(prompter, prompt("developer", knows_both).input_ids).endswith("!Be brief.Hi")
+
+
 def test_earlier_thoughts_may_be_forgotten(prompter):
     messages = [*user("A?"), answer("A.", reasoning="Old."), *user("B?"), answer("B.", reasoning="New.")]
     text = decoded(prompter, prompter.prepare(messages, chat_template=published("qwen3_5_think")).input_ids)

@@ -58,6 +58,8 @@ class Chat:
             given -= set(_REASONING) if self._template.keys.intersection(_REASONING) else set()
         if unread := given - self._template.keys - ({"name"} if message["role"] == "tool" else set()):
             raise _ignored(number, min(map(str, unread)))
+        if message["role"] == "developer" and "developer" not in self._template.keys:  # OpenAI's name for it
+            return {**message, "role": "system"}
         return message
 
     def _check_keys_show(self) -> None:
