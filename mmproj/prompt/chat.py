@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 from mmproj.errors import PromptError
@@ -74,12 +75,13 @@ class Chat:
             for names in keys + [_REASONING] * (number == len(self.messages) - 1):
                 if is_given(message.get(names[0])):
                     doubted[role, names].append(number)
+        whole = cache(lambda: self.render(False).text)
         for (_, names), numbers in doubted.items():
             bare = list(self.messages)
             for number in numbers:
                 bare[number] = {key: value for key, value in bare[number].items() if key not in names}
             try:
-                is_ignored = self.render(False, bare).text == self.render(False).text
+                is_ignored = self.render(False, bare).text == whole()
             except PromptError:  # it cannot do without them
                 continue
             if is_ignored:

@@ -130,8 +130,7 @@ def _hints_at_a_place(contents: list[Parts], modality: Modality) -> bool:
 
 def _plain(message: Message, parts: Parts) -> dict[str, Any]:
     # A template may ask only whether a key is there, and both data sets and the OpenAI client fill absent ones in.
-    given = {key: value for key, value in message.items() if is_given(value) or isinstance(value, str)}
-    rest = {key: value for key, value in given.items() if key not in BESIDE}
+    rest = {key: x for key, x in message.items() if key not in BESIDE and (is_given(x) or isinstance(x, str))}
     if not isinstance(message.get("content"), list | tuple) and all(isinstance(part, str) for part in parts):
         return rest | {"content": "".join(map(str, parts))}
     content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.modality} for part in parts]

@@ -83,7 +83,7 @@ def transform(
         GraphError: If the device has no such phase.
 
     Example:
-        graph = mmproj.build_audio_projection_graph(mmproj.load_config("openai/whisper-tiny"))
+        graph = mmproj.build_audio_projection_graph(mmproj.load_config(name))
         print(mmproj.transform(graph, "cpu", "bfloat16").hir)
     """
     return target_for(device, dtype).transform(graph.hir, stop_after)
@@ -120,7 +120,7 @@ def bind(
         GraphError: If there is no such output or phase.
 
     Example:
-        checkpoint = mmproj.open_checkpoint("openai/whisper-tiny")
+        checkpoint = mmproj.open_checkpoint(name)
         run = mmproj.bind(mmproj.build_audio_projection_graph(checkpoint.config), checkpoint)
         run(*mmproj.graph_inputs(checkpoint.config, "audio", "clip.wav"))
     """
