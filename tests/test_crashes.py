@@ -54,7 +54,7 @@ def killed(moment, *command):
         return (
             trace
             if frame.f_code.co_filename.endswith(("ledger.py", "upkeep.py", "merging.py", "files.py"))
-            and frame.f_code.co_name not in ("<genexpr>", "is_too_deep", "<dictcomp>")
+            and frame.f_code.co_name not in ("<genexpr>", "_is_too_deep", "<dictcomp>")
             else None
         )
 

@@ -5,8 +5,13 @@ TRL also has a copy of each with its answers marked, which the labels are held t
 
 import json
 import shutil
+from collections import namedtuple
 from importlib.resources import files
+from types import SimpleNamespace
 
+import numpy as np
+import pandas as pd
+import pydantic
 import pytest
 
 import mmproj
@@ -71,6 +76,56 @@ def test_keeping_values_as_text_leaves_no_trace_however_a_template_spells_them(p
     tools, template = [{"enum": ["<", "<eos_>", r"\ufdd0", "\\"]}], f"{{{{ messages[0].content }}}}{{{{ {shown} }}}}"
     prompt = prompter.prepare(user(r"\ufdd0"), tools=tools, chat_template=template)
     assert decoded(prompter, prompt.input_ids).endswith(r"\ufdd0" + spell(tools)) and IDS["eos"] not in prompt.input_ids
+
+
+LISTING = "{% for each in documents %}{{ each.text }}{% endfor %}{{ messages[0].content }}"
+
+
+class Document(pydantic.BaseModel):
+    text: str
+
+
+@pytest.mark.parametrize("holding", [np.array, pd.Series, tuple, lambda rows: [Document(**row) for row in rows]])
+def test_text_stays_text_in_whatever_holds_it(prompter, holding):
+    documents = [{"text": prompter._writer.vocabulary.spell(IDS["eos"])}]
+    wanted, prompt = (
+        prompter.prepare(user("Hm"), documents=x, chat_template=LISTING) for x in (documents, holding(documents))
+    )
+    assert same(prompt, wanted) and IDS["eos"] not in prompt.input_ids
+    assert documents[0]["text"] in decoded(prompter, prompt.input_ids)
+
+
+@pytest.mark.parametrize(
+    "documents",
+    [iter([{"text": "a"}]), [SimpleNamespace(text="a")], [namedtuple("Named", "text")("a")], [{"text": b"a"}]],
+)
+def test_an_object_whose_text_cannot_be_made_safe_is_refused(prompter, documents):
+    with pytest.raises(PromptError, match="documents must hold only dicts, lists, text and numbers"):
+        prompter.prepare(user("Hm"), documents=documents, chat_template=LISTING)
+    with pytest.raises(PromptError, match="the 'tool_calls' of message 1 must hold only"):
+        prompter.prepare([*user("Hm"), {"role": "assistant", "tool_calls": documents}])
+
+
+def test_a_message_may_be_a_pydantic_model_as_the_openai_client_gives_it(prompter):
+    class Reply(pydantic.BaseModel):
+        role: str
+        content: str | None
+        tool_calls: list[dict]
+        refusal: None = None
+
+    reply, how = calling('{"city": "Oslo"}'), {"tools": TOOLS, "chat_template": published("qwen3")}
+    assert same(*(prompter.prepare([*user("Hm"), each, result("Rain")], **how) for each in (Reply(**reply), reply)))
+
+
+def test_each_row_may_have_its_own_template_variables(prompter):
+    options = {"chat_template": published("qwen3"), "add_generation_prompt": True}
+    given = [{"enable_thinking": False}, {"enable_thinking": np.False_}, {"enable_thinking": None, "other": None}, None]
+    prompts = prompter.collator(**options)([{"messages": user("Hm"), "chat_template_kwargs": x} for x in given]).prompts
+    quiet, usual = (prompter.prepare(user("Hm"), **options, **x) for x in (given[0], {}))
+    assert len(quiet) > len(usual) and all(map(same, prompts, [quiet, quiet, usual, usual]))
+    for name in ("files", "control_tokens", "chat_template", "images", "self", "enable_thinkin"):
+        with pytest.raises(PromptError, match=f"row 0: .*{name}"):
+            prompter.collator(**options)([{"messages": user("Hm"), "chat_template_kwargs": {name: True}}])
 
 
 def test_a_function_is_refused_as_a_tool(prompter):

@@ -5,13 +5,13 @@ import os
 import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping, ValuesView
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 _ABANDONED_SECONDS = 3600
-_DEEPEST = 100
+DEEPEST = 100
 
 
 @contextmanager
@@ -55,18 +55,17 @@ def partial_name(path: Path, tidy: bool = True) -> Path:
 def parse_json(content: bytes | str) -> Any:
     """Like `json.loads`, but what is nested too deeply for later code to walk is a ValueError too."""
     with suppress(RecursionError):
-        if not is_too_deep(parsed := json.loads(content)):
+        if not _is_too_deep(parsed := json.loads(content)):
             return parsed
-    raise ValueError(f"it is nested more than {_DEEPEST} deep")
+    raise ValueError(f"it is nested more than {DEEPEST} deep")
 
 
-def is_too_deep(value: Any) -> bool:
-    """Whether lists and mappings lie within each other more deeply than any real document has them."""
-    level = [value]
-    for _ in range(_DEEPEST):
+def _is_too_deep(value: Any) -> bool:
+    """Whether lists and dicts lie within each other more deeply than any real document has them."""
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(DEEPEST):
         groups = (each.values() if isinstance(each, dict) else each for each in level)
-        parts = (part for group in groups if isinstance(group, list | tuple | ValuesView) for part in group)
-        if not (level := list({id(part): part for part in parts if isinstance(part, dict | list | tuple)}.values())):
+        if not (level := [part for group in groups for part in group if isinstance(part, dict | list)]):
             return False
     return True
 

@@ -25,8 +25,6 @@ def check_variables(template: Template, variables: Mapping[str, Any]) -> None:
             f"{unused[0]}= would be ignored: it is no keyword of prepare, nor a variable of this chat template, "
             f"which has {own}. Correct it or leave it out; preprocessing options go to load()"
         )
-    if isinstance(tools := variables.get("tools"), list | tuple) and any(map(callable, tools)):
-        raise PromptError("tools must be JSON schemas; transformers.utils.get_json_schema makes one of a function")
 
 
 class Chat:

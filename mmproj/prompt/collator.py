@@ -1,5 +1,6 @@
 """From the rows of a data set to a batch for fine-tuning."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,7 @@ from mmproj.prompt.engines.transformers import Side
 from mmproj.prompt.messages import BESIDE, Unfilled, modality_named
 from mmproj.prompt.parts import is_given, is_media, is_missing
 from mmproj.prompt.prompt import Batch, Prompt
+from mmproj.prompt.values import repacked
 from mmproj.spec.embedding import Embedding
 
 TOOL_KEYS = ("tools", "tool_calls", "tool_responses")
@@ -24,8 +26,8 @@ class Collator:
     """From rows to a Batch with labels, or to a model's keywords. `Prompter.collator` makes one.
 
     A row is a conversation, or has "messages", or has a "prompt" and a "completion", of which by default only that is
-    learnt. Its `image`, `images`, `audio`, `audios`, `video`, `videos`, `tools` and `documents` go to `prepare`. It can
-    go to DataLoader workers.
+    learnt. Its `image`, `images`, `audio`, `audios`, `video`, `videos`, `tools` and `documents` go to `prepare`, and so
+    do the template's variables in its `chat_template_kwargs`. It can go to DataLoader workers.
 
     Raises:
         PromptError: With the row's number, if it makes no prompt, has no label, or would train without its media.
@@ -59,13 +61,13 @@ class Collator:
 
     def prompt_of(self, row: Mapping[str, Any]) -> Prompt:
         """The prompt for one row."""
-        if is_given(row.get("chat_template_kwargs")):
-            raise PromptError("its chat_template_kwargs would be ignored; give those variables to collator()")
+        row = repacked(row)
         messages = list(map(_with_tools_parsed, self._messages(row)))
         check_answers(messages)
         columns = _with_tools_parsed({key: row[key] for key in (*BESIDE, *_VARIABLES) if is_given(row.get(key))})
         if self.look_up is not None:
             columns |= {key: self._stored(columns[key]) for key in columns.keys() & BESIDE.keys()}
+        columns |= self._variables(row.get("chat_template_kwargs"), columns)
         is_weighted = any(is_given(message.get("weight")) for message in messages)
         defaults = {"add_generation_prompt": False, "answers_only": is_weighted}
         try:
@@ -94,6 +96,19 @@ class Collator:
             *({**turn, **unlearnt} for turn in as_turns(row["prompt"], "prompt")),
             *as_turns(row["completion"], "completion"),
         ]
+
+    def _variables(self, given: Any, columns: Mapping[str, Any]) -> dict[str, Any]:
+        """A row is data, so it may not set `prepare`'s own keywords, such as `files` or `control_tokens`."""
+        if not is_given(given):
+            return {}
+        if not isinstance(given, Mapping):
+            raise PromptError(f"its chat_template_kwargs must be a dict, not {given!r:.50}")
+        variables = {str(name): value for name, value in given.items() if not is_missing(value)}
+        if taken := variables.keys() & {*inspect.signature(type(self.prompter).prepare).parameters, *BESIDE, *columns}:
+            raise PromptError(
+                f"its chat_template_kwargs hold {min(taken)!r}, which is a keyword of the collator or a column"
+            )
+        return variables
 
     def _stored(self, value: Any) -> Any:
         assert self.look_up is not None

@@ -9,9 +9,10 @@ from typing import Any
 
 from mmproj.errors import PromptError
 from mmproj.media.documents import pages_if_document
-from mmproj.plumbing.files import is_too_deep, parse_json
+from mmproj.plumbing.files import parse_json
 from mmproj.prompt.access import Access
 from mmproj.prompt.parts import Media, is_given, read_part, source_of
+from mmproj.prompt.values import repacked
 from mmproj.spec.config import Modality
 
 Message = Mapping[str, Any]
@@ -37,10 +38,9 @@ def split(
     messages: Sequence[Message], beside: Mapping[str, Any], access: Access, modalities: Collection[Modality]
 ) -> tuple[list[dict[str, Any]], list[Media]]:
     """The messages with each media part reduced to its type, and those parts' media in order."""
+    messages = repacked(messages)
     if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
         raise PromptError('messages must be a list such as [{"role": "user", "content": ...}]: one conversation')
-    if is_too_deep(messages):
-        raise PromptError("the messages are nested too deeply")
     contents = [_parts(message, f"message {number}", access, modalities) for number, message in enumerate(messages)]
     asking = next((parts for m, parts in zip(messages, contents, strict=True) if m["role"] == "user"), None)
     for key, media in _beside(beside, "", access).items():
@@ -101,7 +101,7 @@ def _by_page(part: str | Media) -> Parts:
 def _beside(holder: Mapping[str, Any], place: str, access: Access) -> dict[str, list[Media]]:
     found = {}
     for key, modality in reversed(BESIDE.items()):  # each is put before the last, so pictures come first
-        if is_given(value := holder.get(key)):
+        if is_given(value := repacked(holder.get(key))):
             # Under "video", a list is one video's frames.
             values = value if isinstance(value, list) and key != "video" else [value]
             named = {f"{place}{key}[{at}]": each for at, each in enumerate(values)}

@@ -13,11 +13,11 @@ import torch
 
 from mmproj.checkpoint import Checkpoint
 from mmproj.errors import PromptError
-from mmproj.plumbing.files import is_too_deep
 from mmproj.prompt.chat import Chat, check_variables
 from mmproj.prompt.messages import with_arguments_parsed
 from mmproj.prompt.placement import Placed
 from mmproj.prompt.template import Plain, Template, compiled, published_template
+from mmproj.prompt.values import for_template
 from mmproj.prompt.vocabulary import Vocabulary, escaper
 from mmproj.spec.dialect import Dialect, Speller, Weave
 from mmproj.spec.embedding import Embedding, Piece
@@ -86,15 +86,18 @@ class Writer:
         """The caller's template or the model's, once it is known to use these variables."""
         if not (source := source or self._published) or not isinstance(source, str):
             raise PromptError("this checkpoint has no chat template; give one, as text, in chat_template=")
-        if is_too_deep(dict(variables)):
-            raise PromptError("the template's variables are nested too deeply")
         check_variables(template := compiled(source), variables)
         return template
 
     def chat(self, messages: Plain, template: Template, variables: Mapping[str, Any], control_tokens: bool) -> Chat:
         """The conversation with all that was typed in it made safe."""
         in_answers, elsewhere = (self._escape_media,) * 2 if control_tokens else self._escapers(template)
-        parsed = map(with_arguments_parsed, messages, count())  # first, since JSON's own escapes could hide a token
+        variables = {name: for_template(value, name) for name, value in variables.items()}
+        plain = (
+            {key: for_template(value, f"the {key!r} of message {number}") for key, value in message.items()}
+            for number, message in enumerate(messages)
+        )
+        parsed = map(with_arguments_parsed, plain, count())  # first, since JSON's own escapes could hide a token
         escaped = [(in_answers if message["role"] == "assistant" else elsewhere)(message) for message in parsed]
         for message in escaped:
             if isinstance(message["content"], list):
