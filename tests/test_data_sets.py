@@ -6,7 +6,9 @@ import json
 import math
 import pickle
 import shutil
+import tarfile
 import warnings
+from itertools import product
 from pathlib import Path
 
 import datasets
@@ -226,6 +228,87 @@ def test_the_librarys_data_sets(front, precompute, tmp_path, out, form):
         messages = chat([pictures[number], f"{number}?"], "Yes.")
         assert same(prompts[number], front(SMALL).prepare(messages, add_generation_prompt=False))
     assert mmproj.embed(front(SMALL), data, out)[:3] == (0, 0, 2) and "pics" not in rows.column_names
+
+
+@pytest.mark.parametrize("form", ["filtered", "mapped", "tar", "grey"])
+def test_a_streamed_jpeg_has_the_pixels_that_the_library_shows(front, precompute, tmp_path, form):
+    """As Arrow, it would be compressed a second time."""
+    jpeg = saved(picture(0), "JPEG", quality=95)
+    rows = [{"jpg": {"bytes": jpeg, "path": None}, "messages": chat([IMAGE, text("What?")])}] * 20
+    features = datasets.Features({"jpg": datasets.Image(), "messages": datasets.List(datasets.Json())})
+    stream = datasets.Dataset.from_list(rows, features).to_iterable_dataset()
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for number, (suffix, content) in product(range(20), {"jpg": jpeg, "txt": b"A cat."}.items()):
+            (tmp_path / "member").write_bytes(content)
+            tar.add(tmp_path / "member", f"{number}.{suffix}")
+    data = {
+        "filtered": lambda: stream.filter(bool),
+        "mapped": lambda: stream.map(dict, features=features),
+        "tar": lambda: datasets.load_dataset(str(tmp_path), data_files="a.tar", split="train", streaming=True),
+        "grey": lambda: stream.cast_column("jpg", datasets.Image(mode="L")),
+    }[form]()
+    rows = mmproj.precompute(front(SMALL), data, tmp_path / "store")
+    (stored,) = mmproj.open_store(tmp_path / "store").values()
+    shown = Image.open(io.BytesIO(jpeg)).convert("L" if form == "grey" else "RGB")
+    assert len(rows) == 20 and error(stored.tensor, front(SMALL).encode_image(shown).tensor) < 1e-4
+
+
+@pytest.mark.parametrize("as_data", [lambda rows: rows(), datasets.IterableDataset.from_generator])
+@pytest.mark.parametrize("kind", ["array", "picture", "file"])
+def test_a_generator_may_fill_the_same_row_again(front, precompute, as_data, kind):
+    def rows():
+        array, image, file = picture(0).copy(), Image.fromarray(picture(0)), io.BytesIO()
+        row = {"messages": chat("What?"), "image": {"array": array, "picture": image, "file": file}[kind]}
+        for number in range(12):
+            array[:] = np.roll(picture(0), number, 0)
+            image.paste(Image.fromarray(array))
+            file.seek(0)
+            image.save(file, "BMP")
+            row["messages"][1]["content"] = str(number)
+            yield row
+
+    _, prompts, _ = precompute(as_data(rows))
+    wanted = [chat([Image.fromarray(np.roll(picture(0), n, 0)), "What?"], str(n)) for n in range(12)]
+    pairs = zip(prompts, wanted, strict=True)
+    assert all(same(prompt, front(SMALL).prepare(each, add_generation_prompt=False)) for prompt, each in pairs)
+
+
+def test_rows_are_left_out_if_their_file_is_written_again_between_them(precompute, folder):
+    def rows():
+        for number in range(2):
+            Image.fromarray(picture(number)).save(folder / "latest.png")
+            yield {"messages": chat("What?"), "image": folder / "latest.png"}
+            for other in range(100):  # enough for the job to be done with the file
+                yield {"messages": chat("What?"), "image": np.full((8, 8, 3), other, np.uint8)}
+        yield "no row"
+
+    _, _, failures = precompute(rows())
+    assert list(failures) == [0, 101, 202] and "changed" in failures[0] and "must be a dict" in failures[202]
+
+
+def test_rows_may_hold_arrays_for_lists_as_pandas_reads_them(front, precompute, folder, out):
+    row = {"messages": chat([IMAGE, text("What?")], [text("A cat.")]), "images": [str(folder / "photos/1.png")]}
+    datasets.Dataset.from_list([row | {"audios": []}]).to_parquet(folder / "a.parquet")
+    (read,) = pyarrow.parquet.read_table(folder / "a.parquet").to_pandas().to_dict("records")
+    rows, (prompt,), _ = precompute((read,))
+    assert isinstance(read["messages"], np.ndarray) and same(prompt, precompute([row])[1][0])
+    assert same(prompt, front(SMALL).collator(store=out)(list(rows.with_format("numpy"))).prompts[0])
+    assert same(
+        prompt, front(SMALL).prepare(read["messages"], images=read["images"], files=True, add_generation_prompt=False)
+    )
+
+
+def test_a_prompt_without_a_completion_is_taken_once_it_is_named(precompute):
+    row = {
+        "prompt": chat("What?")[:1],
+        "chosen": chat("")[1:],
+        "rejected": chat("", "No.")[1:],
+        "image": "photos/0.png",
+    }
+    with pytest.raises(MediaError, match="'messages': 'prompt'"):
+        precompute([row])
+    rows, (prompt,), _ = precompute([row], columns={"messages": "prompt"})
+    assert len(prompt.items) == 1 and rows[0]["rejected"] == row["rejected"]
 
 
 def test_bad_rows_are_reported_by_number_and_left_out(front, precompute, folder, out):

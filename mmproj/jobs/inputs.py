@@ -20,6 +20,7 @@ from mmproj.spec.config import Modality
 from mmproj.store.keys import key_text, page_key
 
 ABSENT = "it is None"
+CHANGED = "it changed while the job was reading it"
 
 _LISTS = (".txt", ".lst", ".list")
 _TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

@@ -15,7 +15,7 @@ import torch
 from mmproj.encoding import batcher
 from mmproj.encoding.pipeline import Pipeline, check_finite
 from mmproj.errors import MediaError, NonFiniteError, StoreError
-from mmproj.jobs.inputs import ABSENT, Input, paged, read_now, unpacked
+from mmproj.jobs.inputs import ABSENT, CHANGED, Input, paged, read_now, unpacked
 from mmproj.jobs.selection import Selection
 from mmproj.media.digests import digested
 from mmproj.media.kinds import kinds_of
@@ -173,7 +173,7 @@ class Job:
                     task.item = task.pipeline.decode(source)
                 file = each.source.document.source if isinstance(each.source, Page) else each.source
                 if isinstance(file, Path) and each.stamp and stamp_of(file) != each.stamp:
-                    raise MediaError("it changed while the job was reading it")
+                    raise MediaError(CHANGED)
             elif known.digest and _has_changed(each, known):
                 raise MediaError(f"it has changed, and this job takes only {self.selection.only}")
         except MediaError as error:

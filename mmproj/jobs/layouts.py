@@ -13,6 +13,7 @@ from mmproj.media.kinds import named_like_media
 from mmproj.prompt.collator import as_turns, check_answers
 from mmproj.prompt.messages import BESIDE, modality_named
 from mmproj.prompt.parts import is_given, is_missing
+from mmproj.prompt.values import repacked
 from mmproj.spec.config import Modality
 from mmproj.store.keys import key_text
 
@@ -51,7 +52,7 @@ def checked_columns(columns: Columns) -> dict[str, list[str]]:
 
 def example_of(row: Mapping[str, Any], named: Mapping[str, list[str]], typed: Mapping[str, Modality]) -> Example:
     """`named` are the columns that the caller chose, and `typed` those whose type says that they hold media."""
-    row = {key_text(name): value for name, value in row.items()}
+    row = {key_text(name): repacked(value) for name, value in row.items()}
     given = {name: value for name, value in row.items() if is_given(value)}
     typed = {**{name: kind for name, value in given.items() if (kind := _decoded_as(_listed(value)[0]))}, **typed}
     columns = _text_columns(row, named) | {role: _media_columns(role, given, named, typed) for role in _MEDIA_ROLES}
@@ -93,6 +94,11 @@ def _text_columns(row: Mapping[str, Any], named: Mapping[str, list[str]]) -> dic
         raise _ambiguous("messages", found)
     if not found and "prompt" in row and "completion" in row:
         return {"prompt": ["prompt"], "completion": ["completion"]}
+    if not found and isinstance(row.get("prompt"), list):
+        raise PromptError(
+            "it has a prompt and no completion; name that with columns={'completion': NAME}, "
+            "or take the prompt alone with columns={'messages': 'prompt'}"
+        )
     return {"messages": found}
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import xxhash
 
 from mmproj.errors import ConfigError, MediaError
-from mmproj.jobs.inputs import Input, repeated
+from mmproj.jobs.inputs import CHANGED, Input, repeated
 from mmproj.media.image.pdf import is_pdf
 from mmproj.media.kinds import OtherKind, choose_kind, named_like_media, starts_like_media
 from mmproj.media.source import opened
@@ -100,12 +100,15 @@ def once_each(inputs: Iterable[Input]) -> Iterator[Input]:
     with closing(sqlite3.connect("", check_same_thread=False)) as seen:  # on disk, so that memory stays flat
         seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY, file BLOB) WITHOUT ROWID")
         for each in inputs:
-            file = bytes(each.source) + str(each.stamp).encode() if isinstance(each.source, Path) else None
+            path = bytes(each.source) if isinstance(each.source, Path) else b""
+            file = path + str(each.stamp).encode()
             is_end = each.source is None and not each.failure
             if is_end or seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (each.key, file)).rowcount:
                 yield each
-            elif each.modality:
                 continue
-            elif file is None or seen.execute("SELECT file FROM seen WHERE key = ?", (each.key,)).fetchone() != (file,):
+            is_same = seen.execute("SELECT file FROM seen WHERE key = ?", (each.key,)).fetchone() == (file,)
+            if each.modality and not is_same:  # rows share the key, and so cannot each have their own content
+                yield Input(each.key, failure=CHANGED)
+            elif not each.modality and not (path and is_same):
                 repeats[each.key] += 1
                 yield repeated(each.key, repeats[each.key], "the first was kept")

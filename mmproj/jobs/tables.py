@@ -8,9 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mmproj.errors import ConfigError, MediaError
+from PIL import Image
+
+from mmproj.errors import ConfigError, MediaError, PromptError
 from mmproj.jobs.json_files import json_rows
 from mmproj.media.cells import ONE_TRACK
+from mmproj.media.digests import snapshot
+from mmproj.prompt.values import repacked
 from mmproj.spec.config import Modality
 
 Row = Mapping[str, Any] | MediaError
@@ -61,11 +65,15 @@ def tables_of(data: Any) -> list[Table]:
     if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
         splits = ", ".join(map(str, data))
         raise ConfigError(f'the data set has the splits {splits}; give one at a time, as in data["train"]')
-    if isinstance(data, datasets.Dataset | datasets.IterableDataset):
-        if data.features is None or getattr(data, "format", {}).get("type") == "custom":
-            return [Table("data set", data)]
+    if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
         batches = data.with_format("arrow").iter(_BATCH_ROWS)
-        return [Table("data set", _undecoded(batches, data.features), None, data.features)]
+        return [Table("data set", _rows_in(batches, data.features), None, data.features)]
+    if isinstance(data, datasets.IterableDataset):
+        # Not as Arrow: the pictures that a `filter` or a `map` has decoded would be compressed again, with loss.
+        stream = data if data.features is None else data.cast(_undecoded(data.features))
+        return [Table("data set", map(_as_it_is_now, stream.with_format(None)), None, data.features)]
+    if isinstance(data, Iterator | datasets.Dataset):
+        return [Table("data set", map(_as_it_is_now, data))]
     if is_data_set(data):
         return [
             _of_file(Path(each).expanduser().absolute())
@@ -75,9 +83,9 @@ def tables_of(data: Any) -> list[Table]:
         return [Table("data set", data)]
     shown = repr(str(data)[:100]) if isinstance(data, str | os.PathLike) else f"a {type(data).__name__}"
     raise ConfigError(
-        "give a datasets.Dataset, a list of rows, or the paths of .parquet, .json or .jsonl files, "
+        "give a datasets.Dataset, a list or an iterator of rows, or the paths of .parquet, .json or .jsonl files, "
         f"not {shown}; for a name on the Hub, "
-        "call datasets.load_dataset first, and for a DataFrame, datasets.Dataset.from_pandas"
+        "call datasets.load_dataset first, and for a DataFrame, its to_dict('records')"
     )
 
 
@@ -94,7 +102,7 @@ def _of_file(path: Path) -> Table:
             yield from file.iter_batches(_BATCH_ROWS)
 
     (features,) = _naming(path, map(library().Features.from_arrow_schema, map(pyarrow.parquet.read_schema, [path])))
-    return Table(str(path), _naming(path, _undecoded(batches(), features)), path.parent, features)
+    return Table(str(path), _naming(path, _rows_in(batches(), features)), path.parent, features)
 
 
 def _naming(path: Path, values: Iterable[Any]) -> Iterator[Any]:
@@ -104,7 +112,28 @@ def _naming(path: Path, values: Iterable[Any]) -> Iterator[Any]:
         raise MediaError(f"{path} cannot be read to its end: {str(error).splitlines()[0]}") from error
 
 
-def _undecoded(batches: Iterable[Any], features: Any) -> Iterator[Row]:
+def _as_it_is_now(row: Any) -> Row:
+    """A generator may fill the same row, array or picture again, while our threads are still reading it."""
+
+    def copied(leaf: Any) -> Any:
+        if isinstance(leaf, Image.Image):  # it stays one, since that marks its column as pictures
+            return Image.fromarray(snapshot(leaf))
+        return leaf if isinstance(leaf, os.PathLike) else snapshot(leaf)
+
+    if not isinstance(row, Mapping):
+        return MediaError(f"a row must be a dict, not a {type(row).__name__}")
+    try:
+        return repacked(row, copied)
+    except (MediaError, PromptError) as error:
+        return MediaError(str(error))
+
+
+def _rows_in(batches: Iterable[Any], features: Any) -> Iterator[Row]:
+    features = _undecoded(features)
+    return (features.decode_example(row) for batch in batches for row in batch.to_pylist())
+
+
+def _undecoded(features: Any) -> Any:
     """Media stay as their bytes or paths, so that our own decoders read them, on threads."""
 
     def plain(spec: dict[str, Any]) -> dict[str, Any]:
@@ -114,7 +143,7 @@ def _undecoded(batches: Iterable[Any], features: Any) -> Iterator[Row]:
             raise ConfigError(
                 f"a column's stream_index would be ignored, since mmproj reads the main track; {ONE_TRACK}"
             )
-        return spec | {"decode": False}
+        changes_colours = spec.get("mode") not in (None, "RGB", "RGBA")  # so the library has to decode it
+        return spec if changes_colours else spec | {"decode": False}
 
-    features = type(features).from_dict(json.loads(json.dumps(features.to_dict()), object_hook=plain))
-    return (features.decode_example(row) for batch in batches for row in batch.to_pylist())
+    return type(features).from_dict(json.loads(json.dumps(features.to_dict()), object_hook=plain))
