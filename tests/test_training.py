@@ -234,9 +234,25 @@ def test_whispers_decoder_takes_clips_of_any_length(tiny, front, stock):
 
 @pytest.mark.hub
 def test_whisper_transcribes_as_the_stock_pipeline_does():
-    name, clip = "openai/whisper-tiny", voice(700_000)
+    name, clip = "openai/whisper-tiny", voice(700_001)
     ours, model = mmproj.load(name, dtype="float32"), tf.WhisperForConditionalGeneration.from_pretrained(name)
     windows = [clip[:480_000], clip[480_000:]]
-    features = tf.AutoFeatureExtractor.from_pretrained(name)(windows, sampling_rate=16_000, return_tensors="pt")
-    tokens = model.generate(**ours.for_decoder(ours.encode_audio((clip, 16_000)), model), max_new_tokens=12)
-    assert tokens.tolist() == model.generate(**features, max_new_tokens=12).tolist()
+    features = tf.AutoFeatureExtractor.from_pretrained(name)(
+        windows, sampling_rate=16_000, return_tensors="pt", return_attention_mask=True
+    )
+    keywords = ours.for_decoder(ours.encode_audio((clip, 16_000)), model)
+    given, wanted = (model.generate(**x, max_new_tokens=12, return_token_timestamps=True) for x in (keywords, features))
+    assert keywords["attention_mask"].equal(features.attention_mask)
+    assert all(given[name].equal(wanted[name]) for name in ("sequences", "token_timestamps"))
+
+    # Two times in a row say that a segment was cut at 2 s. Stock would encode on from there, and we would repeat it.
+    start = model.generation_config.no_timestamps_token_id + 1
+    script = [start, 400, start + 100, start + 100, model.config.eos_token_id]
+    how = {
+        "return_timestamps": True,
+        "language": "en",
+        "prefix_allowed_tokens_fn": lambda _, ids: [script[len(ids) - 3]],
+    }
+    with pytest.raises(mmproj.PromptError, match=r"window 0 end at 2\.00 s"):
+        model.generate(**keywords, **how)
+    assert model.generate(**keywords, **how, force_unique_generate_call=True)[0, 3:].tolist() == script

@@ -1,14 +1,19 @@
 """Clips for transformers' speech models whose decoder attends to the encoder's windows, and takes no prompt."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from mmproj.errors import PromptError
 from mmproj.prompt.engines.transformers import unwrapped
 from mmproj.prompt.towers import TowerSample, input_device
 from mmproj.spec.embedding import Embedding
+
+_FRAMES_A_SECOND, _FRAMES_A_ROW = 100, 2
+"""Of the spectrogram, in which `generate` counts time."""
 
 
 def decoder_keywords(wrapper: Any, clips: Sequence[Embedding], model_type: str, tower: TowerSample) -> dict[str, Any]:
@@ -31,4 +36,30 @@ def decoder_keywords(wrapper: Any, clips: Sequence[Embedding], model_type: str, 
             )
     tower.check(model)
     rows = torch.cat([clip.tensor.to(input_device(model), model.dtype) for clip in clips])
-    return {"encoder_outputs": BaseModelOutput(rows.unflatten(0, (-1, window)))}
+    return {
+        "encoder_outputs": BaseModelOutput(rows.unflatten(0, (-1, window))),
+        "attention_mask": torch.cat([_heard(clip) for clip in clips])
+        .unflatten(0, (-1, window * _FRAMES_A_ROW))
+        .to(rows.device),
+        "monitor_progress": _refuse_a_second_pass,
+    }
+
+
+def _heard(clip: Embedding) -> Tensor:
+    """1 for each frame that is no padding. The times of words are aligned to those alone."""
+    count = math.ceil(round(clip.duration * _FRAMES_A_SECOND, 6))
+    return (torch.arange(len(clip) * _FRAMES_A_ROW, device="cpu") < count).int()
+
+
+def _refuse_a_second_pass(progress: Tensor) -> None:
+    """`generate` calls this with how far each row has come.
+
+    After an unfinished segment it would encode again from there. It has no audio, so it would repeat the whole window.
+    """
+    for row, (frame, frames) in enumerate(progress.tolist()):
+        if 0 < frame < frames:
+            raise PromptError(
+                f"the segments of window {row} end at {frame / _FRAMES_A_SECOND:.2f} s, and the rest would have to be "
+                "encoded again. Leave out return_timestamps; return_token_timestamps gives times without that. Or pass "
+                "force_unique_generate_call=True, and go on from the last time with encode_audio(start=...)"
+            )
