@@ -11,6 +11,7 @@ from torch import Tensor
 from mmproj.encoding.frontend import FrontEnd
 from mmproj.errors import MediaError
 from mmproj.media import load_audio
+from mmproj.media.cells import source_in
 from mmproj.media.kinds import choose_kind
 from mmproj.media.source import blaming, name_of
 from mmproj.spec.config import Modality
@@ -66,7 +67,7 @@ def components(front: FrontEnd, source: Any) -> Figure:
 
 
 def _encoded(front: FrontEnd, source: Any) -> tuple[Modality, Embedding]:
-    with blaming(name_of(source)):
+    with blaming(name_of(source := source_in(source))):
         modality = choose_kind(source, front.modalities)
     return modality, front.encode(modality, source)
 
@@ -78,7 +79,7 @@ def _centred(embedding: Embedding) -> Tensor:
 
 def _draw(front: FrontEnd, modality: Modality, source: Any, embedding: Embedding, colours: Any, title: str) -> Figure:
     draw = _over_spectrogram if modality == "audio" else _over_pieces
-    figure = draw(front, source, embedding, colours)
+    figure = draw(front, source_in(source), embedding, colours)
     figure.suptitle(title)
     pyplot.close(figure)  # a notebook shows the figure that is returned, and would show an open one twice
     return figure

@@ -18,7 +18,7 @@ import pytest
 from PIL import Image
 
 import mmproj
-from mmproj import ConfigError, MediaError, PromptError
+from mmproj import ConfigError, MediaError, PromptError, plots, projectors
 from mmproj.jobs import json_files
 from tests.datasets import SMALL, picture, write_pictures
 from tests.samples import encoded_video, error, numbered_frames, pdf, saved, voice
@@ -444,17 +444,22 @@ def decoded_cell(kind, content=None, path=None, stream=0):
 
 
 @pytest.mark.parametrize("modality", ["image", "audio", "video"])
-def test_a_cell_of_a_data_set_is_a_source(front, precompute, tmp_path, modality):
+def test_a_cell_of_a_data_set_is_a_source(tiny, front, precompute, tmp_path, modality):
     contents = saved(picture(0), "PNG"), written(voice(9000), 16_000), encoded_video(numbered_frames(6))
     content, ours = contents[["image", "audio", "video"].index(modality)], front(name := "gemma4_unified-odd")
     (path := tmp_path / "file").write_bytes(content)
     cells = [{"bytes": content, "path": "elsewhere"}, {"bytes": None, "path": str(path)}]
     decoders = [decoded_cell(modality.title(), *cell.values()) for cell in cells if modality != "image"]
-    wanted = ours.encode(modality, content)
+    wanted, projector = ours.encode(modality, content), projectors.Projector(tiny(name), modality, projectors.linear(8))
     for cell, found in zip(cells + decoders, ours.encode(modality, cells + decoders), strict=True):
         assert error(found.tensor, wanted.tensor) < 1e-4
         assert mmproj.count_tokens(ours.config, **{modality: cell}) == len(wanted)
         assert np.array_equal(*(getattr(mmproj, f"load_{modality}")(each)[0] for each in (cell, content)))
+        assert mmproj.graph_inputs(ours.config, modality, cell)[0].equal(
+            mmproj.graph_inputs(ours.config, modality, content)[0]
+        )
+        assert projector(cell).equal(projector(content))
+    assert plots.grid(ours, cells[0]).get_suptitle() == f"{len(wanted)} tokens"
     for cell in decoders:
         assert ours.encode(modality, mmproj.TimeRange(cell, 0, 100)).tensor.equal(wanted.tensor)
         _, (prompt,), _ = precompute(({"messages": chat("What?"), "clip": cell},), name)

@@ -11,6 +11,7 @@ from mmproj import builders
 from mmproj.encoding.recipe import Recipe
 from mmproj.hir import ProjectionGraph, Size
 from mmproj.media import pieces
+from mmproj.media.cells import source_in
 from mmproj.media.pieces import CutItem
 from mmproj.media.source import blaming, name_of
 from mmproj.spec.config import Config, Modality
@@ -42,7 +43,7 @@ def graph_inputs(config: Config, modality: Modality, source: Any = None) -> tupl
         shape = hir.extents(hir.media.shape, sizes)
         values = noise.uniform(-0.3, 0.3, shape) if modality == "audio" else noise.integers(0, 256, shape)
         return torch.from_numpy(values).to(hir.media.dtype), sizes
-    with blaming(name_of(source)):
+    with blaming(name_of(source := source_in(source))):
         cut = pieces.CUTTERS[modality](source, builders.encoder_for(config, modality).geometry(config))
     return torch.cat(list(cut.read())), cut.sizes
 
@@ -59,7 +60,7 @@ def join_sizes(config: Config, modality: Modality, source: Any) -> list[Size]:
         MediaError: If the source cannot be read, or the model cannot take it.
     """
     recipe = Recipe(config, modality)
-    with blaming(name_of(source)):
+    with blaming(name_of(source := source_in(source))):
         return [recipe.join_size(pieces.OUTLINERS[modality](source, recipe.geometry))]
 
 

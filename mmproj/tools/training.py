@@ -15,6 +15,7 @@ from mmproj.encoding.recipe import Recipe
 from mmproj.errors import ConfigError
 from mmproj.hir import Module, ProjectionGraph, Role, SizesLike
 from mmproj.hir.serial import to_json
+from mmproj.media.cells import source_in
 from mmproj.media.source import blaming, name_of
 from mmproj.plumbing.threads import ahead
 from mmproj.runtime.tracing import untraced
@@ -177,7 +178,7 @@ class Projector(GraphModule):
             return super().forward(media, sizes)
 
         def decode(source: object) -> Item:
-            with blaming(name_of(source)):
+            with blaming(name_of(source := source_in(source))):
                 return self._pipeline.decode(source)
 
         rows = [
