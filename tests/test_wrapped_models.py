@@ -42,6 +42,18 @@ def test_every_way_of_generating_gives_the_stock_logits(front, stock, lm, name, 
     assert error(torch.stack(ours.logits), torch.stack(theirs.logits)) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["qwen2_audio", "voxtral"])
+def test_a_later_turn_goes_on_from_the_cache_with_its_own_clip(front, lm, name):
+    model, messages = lm(name), conversations(name)[0]
+    first, whole = (front(name).prepare(each) for each in (messages[:1], messages))
+    common = {"max_new_tokens": 1, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    cache = model.generate(**first.for_transformers(model), **common).cache
+    resumed, wanted = (model.generate(**whole.for_transformers(model), **common, **x) for x in ({"cache": cache}, {}))
+    assert len(whole.items) == 2 and error(resumed.logits[0], wanted.logits[0]) < 1e-4
+    with pytest.raises(PromptError, match="placeholders for"):
+        model(**whole.for_transformers(model) | {"input_ids": first.input_ids[None], "attention_mask": None})
+
+
 def test_beams_over_a_batch_of_clips(front, lm):
     model, texts = lm("qwen2_audio"), [*conversations("qwen2_audio"), [{"role": "user", "content": "No media."}]]
     prompts = list(map(front("qwen2_audio").prepare, texts))

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from mmproj.errors import PromptError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -32,8 +34,22 @@ def take_audio_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> 
     if int(is_audio.sum()) != sum(map(len, by_prompt)):
         # Beams repeat each prompt. A guessed or generated token may be a placeholder too, and has no row.
         by_prompt = [rows for rows in by_prompt for _ in range(len(ids) // len(by_prompt))]
+        by_prompt = [_not_yet_read(*each, named) for each in zip(by_prompt, is_audio.sum(1).tolist(), strict=True)]
         is_audio &= is_audio.cumsum(1) <= torch.tensor([[len(rows)] for rows in by_prompt], device=text.device)
     return args, rest | {"inputs_embeds": text.masked_scatter(is_audio[..., None], torch.cat(by_prompt).to(text))}
+
+
+def _not_yet_read(rows: Tensor, placeholders: int, named: dict[str, Any]) -> Tensor:
+    """A call that goes on from a cache has only the prompt's last ids, which stand for its last rows."""
+    from transformers import Cache
+
+    if placeholders >= len(rows):
+        return rows
+    if not any(isinstance(each, Cache) and each.get_seq_length() for each in named.values()):
+        raise PromptError(
+            f"the ids hold {placeholders} placeholders for {len(rows)} rows of audio; cut a prompt with truncate="
+        )
+    return rows[len(rows) - placeholders :]
 
 
 def keep_last_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any], output: Any) -> None:
