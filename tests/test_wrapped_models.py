@@ -54,6 +54,13 @@ def test_a_later_turn_goes_on_from_the_cache_with_its_own_clip(front, lm, name):
         model(**whole.for_transformers(model) | {"input_ids": first.input_ids[None], "attention_mask": None})
 
 
+@pytest.mark.parametrize("name", LISTENERS)
+def test_an_audio_lm_takes_the_texts_embeddings_in_the_place_of_its_ids(front, lm, name):
+    inputs = prompt_of(front, name).for_transformers(model := lm(name))
+    embedded = inputs | {"input_ids": None, "inputs_embeds": model.get_input_embeddings()(inputs["input_ids"])}
+    assert error(logits(model, embedded), logits(model, inputs)) < 1e-6
+
+
 def test_beams_over_a_batch_of_clips(front, lm):
     model, texts = lm("qwen2_audio"), [*conversations("qwen2_audio"), [{"role": "user", "content": "No media."}]]
     prompts = list(map(front("qwen2_audio").prepare, texts))

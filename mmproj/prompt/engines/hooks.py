@@ -25,18 +25,27 @@ def take_audio_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> 
     if "audio" not in (outputs := dict(named.get("mm_encoder_outputs") or {})):
         return None
     # Some models refuse ids beside embeddings. Those that work out positions need both.
-    ids, replaced = named["input_ids"], {"mm_encoder_outputs", "input_features"}
+    replaced = {"mm_encoder_outputs", "input_features"}
     replaced |= set() if hasattr(base, "get_rope_index") else {"input_ids"}
     rest = {name: value for name, value in named.items() if name not in replaced}
-    text, by_prompt = base.get_input_embeddings()(ids), outputs.pop("audio").pooler_output
+    (text, is_audio), by_prompt = _text_and_places(base, named), outputs.pop("audio").pooler_output
     rest |= {"mm_encoder_outputs": outputs} if outputs else {}
-    is_audio = ids.to(text.device) == base.config.audio_token_id
     if int(is_audio.sum()) != sum(map(len, by_prompt)):
         # Beams repeat each prompt. A guessed or generated token may be a placeholder too, and has no row.
-        by_prompt = [rows for rows in by_prompt for _ in range(len(ids) // len(by_prompt))]
+        by_prompt = [rows for rows in by_prompt for _ in range(len(text) // len(by_prompt))]
         by_prompt = [_not_yet_read(*each, named) for each in zip(by_prompt, is_audio.sum(1).tolist(), strict=True)]
         is_audio &= is_audio.cumsum(1) <= torch.tensor([[len(rows)] for rows in by_prompt], device=text.device)
     return args, rest | {"inputs_embeds": text.masked_scatter(is_audio[..., None], torch.cat(by_prompt).to(text))}
+
+
+def _text_and_places(base: Any, named: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The text's embeddings, and where its placeholders are. Prompt tuning gives the first in the place of ids."""
+    table, token = base.get_input_embeddings(), base.config.audio_token_id
+    if (ids := named.get("input_ids")) is None:
+        text = named["inputs_embeds"]
+        return text, (text == table(torch.tensor(token, device=text.device))).all(-1)
+    text = table(ids)
+    return text, ids.to(text.device) == token
 
 
 def _not_yet_read(rows: Tensor, placeholders: int, named: dict[str, Any]) -> Tensor:
