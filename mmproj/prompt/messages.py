@@ -38,7 +38,7 @@ def split(
     messages: Sequence[Message], beside: Mapping[str, Any], access: Access, modalities: Collection[Modality]
 ) -> tuple[list[dict[str, Any]], list[Media]]:
     """The messages with each media part reduced to its type, and those parts' media in order."""
-    messages = repacked(messages)
+    messages, beside = repacked(messages), {key: repacked(beside[key]) for key in beside.keys() & BESIDE.keys()}
     if not isinstance(messages, list | tuple) or not messages or not all(isinstance(m, Mapping) for m in messages):
         raise PromptError('messages must be a list such as [{"role": "user", "content": ...}]: one conversation')
     contents = [_parts(message, f"message {number}", access, modalities) for number, message in enumerate(messages)]
@@ -101,7 +101,7 @@ def _by_page(part: str | Media) -> Parts:
 def _beside(holder: Mapping[str, Any], place: str, access: Access) -> dict[str, list[Media]]:
     found = {}
     for key, modality in reversed(BESIDE.items()):  # each is put before the last, so pictures come first
-        if is_given(value := repacked(holder.get(key))):
+        if is_given(value := holder.get(key)):
             # Under "video", a list is one video's frames.
             values = value if isinstance(value, list) and key != "video" else [value]
             named = {f"{place}{key}[{at}]": each for at, each in enumerate(values)}

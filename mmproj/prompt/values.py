@@ -11,13 +11,15 @@ import numpy as np
 from mmproj.errors import PromptError
 from mmproj.plumbing.files import DEEPEST
 
+_SCALAR = str | int | float | None
+
 
 def repacked(value: Any, leaf: Callable[[Any], Any] = lambda value: value, depth: int = 0) -> Any:
     """A copy in which pandas' arrays of objects are lists, and pydantic models, such as OpenAI's messages, are dicts.
 
     `leaf` is applied to what is neither a container nor one of JSON's values, such as a picture.
     """
-    if isinstance(value, str | int | float | None):
+    if isinstance(value, _SCALAR):
         return value
     if depth > DEEPEST:
         raise PromptError("lists or dicts are nested too deeply")
