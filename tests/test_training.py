@@ -142,6 +142,20 @@ def test_what_a_trainer_would_get_wrong_is_refused(ready, tmp_path):
         model(**collate([rows[0]]))
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "llava_next-odd", "qwen2_audio"])
+def test_a_streamed_batch_whose_media_the_trainer_has_cut_is_refused(front, lm, out, tmp_path, name):
+    rows = mmproj.precompute(front(name), [{"messages": each} for each in answered(name)] * 2, out)
+
+    def losses(data, **settings):
+        model = copy.deepcopy(lm(name))
+        return trained(model, front(name).collator(store=out, model=model), data, tmp_path, **settings)["losses"]
+
+    with pytest.raises(mmproj.PromptError, match="dispatch_batches"):
+        losses(rows.to_iterable_dataset())
+    streamed = losses(rows.to_iterable_dataset(), accelerator_config={"dispatch_batches": False})
+    assert streamed == pytest.approx(losses(rows, train_sampling_strategy="sequential"), rel=1e-5)
+
+
 def with_adapter(model, folder, **config):
     torch.manual_seed(0)
     adapted = get_peft_model(copy.deepcopy(model), LoraConfig(**{"r": 4, "lora_alpha": 12} | config))

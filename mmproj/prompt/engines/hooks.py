@@ -10,6 +10,11 @@ from mmproj.errors import PromptError
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+ROWS_WERE_CUT = (
+    "the media have fewer rows than the ids have placeholders. A trainer cuts every tensor of a streamed data set's "
+    'batches to the batch size, unless it is given accelerator_config={"dispatch_batches": False}'
+)
+
 
 def install(module: nn.Module, hook: Callable[..., Call | None]) -> None:
     if hook not in module._forward_pre_hooks.values():
@@ -34,7 +39,10 @@ def take_audio_rows(base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> 
         # Beams repeat each prompt. A guessed or generated token may be a placeholder too, and has no row.
         by_prompt = [rows for rows in by_prompt for _ in range(len(text) // len(by_prompt))]
         by_prompt = [_not_yet_read(*each, named) for each in zip(by_prompt, is_audio.sum(1).tolist(), strict=True)]
-        is_audio &= is_audio.cumsum(1) <= torch.tensor([[len(rows)] for rows in by_prompt], device=text.device)
+        has_row = is_audio.cumsum(1) <= torch.tensor([[len(rows)] for rows in by_prompt], device=text.device)
+        if ((is_audio & has_row)[:, :-1] & ~has_row[:, 1:]).any():  # the rows end in the middle of a clip
+            raise PromptError(ROWS_WERE_CUT)
+        is_audio &= has_row
     return args, rest | {"inputs_embeds": text.masked_scatter(is_audio[..., None], torch.cat(by_prompt).to(text))}
 
 

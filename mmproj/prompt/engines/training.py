@@ -29,19 +29,25 @@ class EncoderOutput(dict[str, Any]):
 
 
 class _Guard:
-    """A hook for what a trainer may do to the model after its collator was made."""
+    """A hook for what a trainer may do to the model or to a batch, after its collator was made."""
 
-    def __init__(self, tower: TowerSample) -> None:
-        self._unchecked: TowerSample | None = tower
+    def __init__(self, lm: Lm) -> None:
+        self._unchecked: TowerSample | None = lm.tower
+        self._tokens = {name: token for name, token in lm.tokens.items() if lm.handoff.channel(name)}  # type: ignore[arg-type]
 
     def __call__(self, base: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-        if not any(isinstance(each, EncoderOutput) for each in (named.get("mm_encoder_outputs") or {}).values()):
+        outputs, ids = named.get("mm_encoder_outputs") or {}, args[0] if args else named.get("input_ids")
+        if not any(isinstance(each, EncoderOutput) for each in outputs.values()):
             return
         if getattr(base, "_is_replica", False):
             raise PromptError(
                 "DataParallel would give each GPU the wrong media; start the script with torchrun, "
                 "or show it one GPU with CUDA_VISIBLE_DEVICES"
             )
+        if ids is not None and (channels := outputs.keys() & self._tokens.keys()):
+            rows = sum(each.shape[:-1].numel() for name in channels for each in outputs[name].pooler_output)
+            if torch.isin(ids, ids.new_tensor([self._tokens[name] for name in channels])).sum() > rows:
+                raise PromptError(hooks.ROWS_WERE_CUT)
         if self._unchecked is not None:
             self._unchecked.check(base)
             self._unchecked = None
@@ -58,7 +64,7 @@ def training_keywords(wrapper: Any, lm: Lm, short_logits: bool) -> Keywords:
         hooks.install(model.base_model, hooks.take_audio_rows)
     if short_logits:
         model.base_model.register_forward_hook(hooks.keep_last_rows, with_kwargs=True)
-    model.base_model.register_forward_pre_hook(_Guard(lm.tower), with_kwargs=True, prepend=True)
+    model.base_model.register_forward_pre_hook(_Guard(lm), with_kwargs=True, prepend=True)
     return partial(_keywords, model.dtype, short_logits)
 
 
