@@ -8,6 +8,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file
 from torch import distributed, nn
+from torch.distributed import fsdp
 
 import mmproj
 from mmproj import PromptError
@@ -126,17 +127,39 @@ def test_data_parallel_gives_each_replica_its_own_media(front, lm, name):
     assert error(torch.cat([logits(model.module, share) for share in shares]), wanted) < 1e-4
 
 
-@SOME
-def test_ddp_gives_the_same_gradients(front, lm, tmp_path, name):
-    batch, plain = front(name).collator()([conversations(name)[0]]), copy.deepcopy(lm(name))
+@pytest.fixture
+def mesh(tmp_path):
     distributed.init_process_group("gloo", f"file://{tmp_path}/group", rank=0, world_size=1)
-    try:
-        wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(lm(name)))
-        for model in (plain, wrapped) * 2:  # a second step fails if some parameter's gradient went unseen
-            model(**batch.for_transformers(model)).loss.backward()
-    finally:
-        distributed.destroy_process_group()
+    yield distributed.init_device_mesh("cpu", (1,))
+    distributed.destroy_process_group()
+
+
+@SOME
+def test_ddp_gives_the_same_gradients(front, lm, mesh, name):
+    batch, plain = front(name).collator()([conversations(name)[0]]), copy.deepcopy(lm(name))
+    wrapped = nn.parallel.DistributedDataParallel(copy.deepcopy(lm(name)))
+    for model in (plain, wrapped) * 2:  # a second step fails if some parameter's gradient went unseen
+        model(**batch.for_transformers(model)).loss.backward()
     assert error(*(torch.cat([p.grad.flatten() for p in model.parameters()]) for model in (plain, wrapped))) < 1e-5
+
+
+@SOME
+def test_fsdp_may_cast_a_collators_batch(front, lm, mesh, name):
+    model = copy.deepcopy(lm(name))
+    batch = front(name).collator(model=model)([conversations(name)[0]])
+    wanted = model(**batch).loss.item()
+    fsdp.fully_shard(model, mesh=mesh, mp_policy=fsdp.MixedPrecisionPolicy(param_dtype=torch.float32))
+    assert model(**batch).loss.item() == pytest.approx(wanted, rel=1e-6)
+
+
+def test_one_ranks_share_of_a_tower_is_not_taken_for_other_weights(front, stock):
+    """With one rank the first FSDP does not shard, so this does to a tensor what it would."""
+    model = copy.deepcopy(stock("gemma4").model)
+    largest = max(model.model.vision_tower.parameters(), key=torch.numel)
+    whole = front("gemma4").tower.check(model)
+    largest.data = largest.data.flatten().roll(1)
+    fsdp._common_utils._set_fsdp_flattened(largest)
+    assert front("gemma4").tower.check(model) == whole - 1
 
 
 @pytest.mark.parametrize("name", ["llava-odd", "smolvlm", "gemma4", "qwen3_vl", "voxtral"])

@@ -79,7 +79,8 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
 def _has_plain_values(tensor: Tensor) -> bool:
     """Not if it is quantised, sharded or offloaded."""
     is_float = tensor.is_floating_point() and tensor.itemsize > 1
-    return is_float and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta
+    is_share = hasattr(tensor, "_fsdp_flattened")  # the first FSDP leaves a plain parameter, with one rank's values
+    return is_float and type(tensor) in (Tensor, nn.Parameter) and not tensor.is_meta and not is_share
 
 
 def _joined(samples: Sequence[Tensor]) -> Tensor:

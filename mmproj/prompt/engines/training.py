@@ -1,6 +1,7 @@
 """A model's keywords for a trainer. They are made in DataLoader workers, which have no model and no GPU."""
 
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,8 +17,11 @@ from mmproj.prompt.towers import TowerSample
 Keywords = Callable[[Sequence[Placement], Side], dict[str, Any]]
 
 
-class EncoderOutput(dict[str, Any]):
-    """Reads as transformers' output classes do. Those refuse `update`, so a DataLoader could not pin their memory."""
+class EncoderOutput(OrderedDict[str, Any]):
+    """Reads as transformers' output classes do. Those refuse `update`, so a DataLoader could not pin their memory.
+
+    FSDP rebuilds a model's inputs as it casts them. It keeps the class of an ordered dict, and not that of a plain one.
+    """
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
