@@ -1,6 +1,7 @@
 """Prompts for models as trainers and servers hold them: adapted, replicated, offloaded, and generating in every way."""
 
 import copy
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import transformers as tf
 from safetensors.torch import load_file
 from torch import distributed, nn
 from torch.distributed import fsdp
+from transformers.integrations import deepspeed
 
 import mmproj
 from mmproj import PromptError
@@ -170,6 +172,18 @@ def test_a_model_without_its_tower_saves_a_whole_checkpoint(tiny, lm, tmp_path, 
         saved = load_file(folder / "model.safetensors")
         assert saved.keys() == wanted.keys() and all(saved[key].equal(wanted[key]) for key in wanted)
     assert model.state_dict().keys() == lm(name).state_dict().keys()
+
+
+def test_under_zero_3_one_rank_reads_the_tower_alone(tiny, lm, tmp_path):
+    """If transformers tried to shard the tower, it would miss DeepSpeed here, and with it wait for the other ranks."""
+    model, settings = copy.deepcopy(lm("llava-odd")), Mock(is_zero3=lambda: True)
+    deepspeed.set_hf_deepspeed_config(settings)
+    try:
+        model.save_pretrained(tmp_path)
+        assert deepspeed.is_deepspeed_zero3_enabled()
+    finally:
+        deepspeed.unset_hf_deepspeed_config()
+    assert load_file(tmp_path / "model.safetensors").keys() == load_file(tiny("llava-odd") / "model.safetensors").keys()
 
 
 def test_a_tower_is_restored_only_from_its_own_weights(tiny, stock, lm, tmp_path):

@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -107,7 +109,7 @@ def load_tower(model: str | os.PathLike[str], dtype: torch.dtype, revision: str 
     transformers.logging.set_verbosity_error()  # it would list all of the LM's tensors as not fitting
     try:
         how = {"ignore_mismatched_sizes": True, "output_loading_info": True, "use_safetensors": True}
-        with torch.random.fork_rng(devices=[]):  # the thin layer is drawn at random
+        with torch.random.fork_rng(devices=[]), _in_this_process_alone():  # the thin layer is drawn at random
             loaded, report = kind.from_pretrained(model, config=config, dtype=dtype, revision=revision, **how)
     finally:
         transformers.logging.set_verbosity(verbosity)
@@ -115,6 +117,18 @@ def load_tower(model: str | os.PathLike[str], dtype: torch.dtype, revision: str 
     if random := [key for key in random if key.removeprefix("model.").partition(".")[0] not in _LM_PARTS]:
         raise CheckpointError(f"transformers cannot load {min(random)} from {model}")
     return loaded.base_model
+
+
+@contextmanager
+def _in_this_process_alone() -> Iterator[None]:
+    """Under DeepSpeed's ZeRO-3, transformers shards every model that it loads, and so waits for all the other ranks."""
+    from transformers.integrations import deepspeed
+
+    sharding, deepspeed._hf_deepspeed_config_weak_ref = deepspeed._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        deepspeed._hf_deepspeed_config_weak_ref = sharding
 
 
 def _without_lm(config: Any) -> Any:
