@@ -228,6 +228,15 @@ def test_a_tower_is_found_under_any_one_prefix(tiny, front, tmp_path, name, old,
     assert moved.encode_image(photo(40, 50)).tensor.equal(front(name).encode_image(photo(40, 50)).tensor)
 
 
+def test_a_token_table_is_found_as_a_sharded_trainer_saves_it(tiny, front, tmp_path):
+    folder = resaved(
+        tiny("gemma4"), tmp_path / "moved", lambda key: [key.replace("language_model.", "language_model.model.")]
+    )
+    asked = [{"role": "user", "content": "Hello"}]
+    moved, wanted = (each.prepare(asked).embedded() for each in (mmproj.load_prompter(folder), front("gemma4")))
+    assert all(map(torch.equal, moved, wanted))
+
+
 def test_a_tower_under_two_prefixes_is_refused(tiny, tmp_path):
     with pytest.raises(CheckpointError, match=r"a visual under each of 'student\.model' and 'teacher\.model'"):
         mmproj.load(resaved(tiny("qwen3_vl"), tmp_path / "both", lambda key: [f"student.{key}", f"teacher.{key}"]))

@@ -21,8 +21,8 @@ VllmItem = Tensor | dict[str, Tensor]
 class Handoff:
     """For an LM that needs only each item's rows in the place of its placeholders."""
 
-    tables: tuple[str, ...] = "language_model.model.embed_tokens", "model.language_model.embed_tokens"
-    """The names that its token table may have."""
+    tables: tuple[str, ...] = ("model.language_model.embed_tokens",)
+    """The names that its token table may have, give or take any level that is called "model"."""
     model_type: str | None = None
     """That of the transformers model which takes the prompts, if it is only a part of the checkpoint's."""
     sglang_takes_rows: bool = False

@@ -128,7 +128,6 @@ def sampler(config: Config) -> Sampler:
 
 @dataclass(frozen=True)
 class _Handoff(Handoff):
-    tables: tuple[str, ...] = ("model.language_model.embed_tokens",)
     per_layer_width: int = 0
     """Of a second table, which feeds every layer. 0 if the LM has none."""
     pad: int = 0

@@ -41,8 +41,15 @@ def embedded(prompt: Placement, dtype: torch.dtype | None) -> Embedded:
 
 
 def _rows(checkpoint: Checkpoint, tables: Sequence[str], ids: Tensor) -> Tensor:
-    name = next((f"{table}.weight" for table in tables if f"{table}.weight" in checkpoint), None)
+    ending = f"{tables[0].rpartition('.')[2]}.weight"
+    saved_as = {_bare(name): name for name in checkpoint if name.endswith(ending)}
+    name = next(filter(None, (saved_as.get(_bare(f"{table}.weight")) for table in tables)), None)
     rows = None if name is None else checkpoint.rows(name, ids.tolist())
     if rows is None or not rows.is_floating_point() or rows.itemsize < 2:
         raise CheckpointError(f"{tables[0]}.weight is missing or quantised; use a checkpoint that holds it as floats")
     return rows
+
+
+def _bare(name: str) -> tuple[str, ...]:
+    """Savers differ in how many levels they call "model"."""
+    return tuple(level for level in name.split(".") if level != "model")
