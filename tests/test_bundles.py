@@ -191,6 +191,14 @@ def test_a_callers_compiler_sees_only_the_callers_own_ops(tiny, front):
     assert sum(node.op.startswith("call") for graph in graphs for node in graph.graph.nodes) == 3
 
 
+def test_one_ranks_share_of_a_projector_is_not_saved(tmp_path):
+    projector = projectors.Projector(projectors.raw_patches(), "image", projectors.linear(8))
+    next(projector.parameters()).data = torch.empty(0)  # as ZeRO-3 leaves it
+    with pytest.raises(mmproj.CheckpointError, match="sharded over processes"):
+        projector.save(tmp_path / "bundle")
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_projectors_frozen_weights_follow_it(tiny):
     projector, clip = projectors.Projector(tiny("whisper"), "audio", HEADS["linear"], device="cpu"), sources("audio")[0]
     exact, halved = projector(clip).detach(), torch.nn.Sequential(projector).to(torch.bfloat16)(clip)

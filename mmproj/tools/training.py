@@ -12,7 +12,7 @@ from mmproj.builders.heads import PREFIX, Head, attach
 from mmproj.encoding.opening import open_checkpoint
 from mmproj.encoding.pipeline import Item, Pipeline
 from mmproj.encoding.recipe import Recipe
-from mmproj.errors import ConfigError
+from mmproj.errors import CheckpointError, ConfigError
 from mmproj.hir import Module, ProjectionGraph, Role, SizesLike
 from mmproj.hir.serial import to_json
 from mmproj.media.cells import source_in
@@ -116,8 +116,19 @@ class GraphModule(nn.Module):
         return self._plans[0](media, sizes)
 
     def weights(self) -> dict[str, Tensor]:
-        """All of them by their names in the graph, as they now are: what `bind` takes."""
-        return self._frozen | {name: tensor.detach() for name, tensor in _Trained(self, self._names).items()}
+        """All of them by their names in the graph, as they now are: what `bind` takes.
+
+        Raises:
+            CheckpointError: If FSDP or DeepSpeed has left this process only its share of one.
+        """
+        trained = {name: tensor.detach() for name, tensor in _Trained(self, self._names).items()}
+        for name, tensor in trained.items():
+            if type(tensor) is not Tensor or tensor.shape != self.graph.hir.weights[name]:
+                raise CheckpointError(
+                    f"{name} is sharded over processes; gather the whole state dict with your trainer, "
+                    "and load it into a new module that is not sharded"
+                )
+        return self._frozen | trained
 
 
 class Projector(GraphModule):
