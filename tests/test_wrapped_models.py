@@ -1,6 +1,7 @@
 """Prompts for models as trainers and servers hold them: adapted, replicated, offloaded, and generating in every way."""
 
 import copy
+import shutil
 from unittest.mock import Mock
 
 import peft
@@ -172,6 +173,19 @@ def test_a_model_without_its_tower_saves_a_whole_checkpoint(tiny, lm, tmp_path, 
         saved = load_file(folder / "model.safetensors")
         assert saved.keys() == wanted.keys() and all(saved[key].equal(wanted[key]) for key in wanted)
     assert model.state_dict().keys() == lm(name).state_dict().keys()
+
+
+def test_saving_goes_on_once_the_first_checkpoint_is_deleted(tiny, tmp_path):
+    first = shutil.copytree(tiny("llava-odd"), tmp_path / "0")
+    model, wanted = (
+        mmproj.drop_tower(tf.AutoModelForImageTextToText.from_pretrained(first)),
+        load_file(first / "model.safetensors"),
+    )
+    for step in (1, 2, 3):
+        model.save_pretrained(tmp_path / str(step))
+        shutil.rmtree(tmp_path / str(step - 1))
+    saved = load_file(tmp_path / "3/model.safetensors")
+    assert saved.keys() == wanted.keys() and all(saved[key].equal(wanted[key]) for key in wanted)
 
 
 def test_under_zero_3_one_rank_reads_the_tower_alone(tiny, lm, tmp_path):

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ _BY_LAYER = ("mlp_layer_types", "indexer_types")
 def drop_tower[ModelT: nn.Module](model: ModelT) -> ModelT:
     """Free the towers and projectors of a transformers model, in place.
 
-    Its `save_pretrained` still writes a whole checkpoint: it reads the tower again from where the model was loaded.
+    Its `save_pretrained` still writes a whole checkpoint: it reads the tower again from where the model was loaded,
+    or else from where it was last saved.
 
     Args:
         model: As `from_pretrained` gives it, before any wrapping. It is returned.
@@ -41,7 +43,7 @@ def drop_tower[ModelT: nn.Module](model: ModelT) -> ModelT:
         setattr(base, name, Dropped(children[name], input_device(base)))
     for parameter in base.parameters(recurse=False):  # such as a learned separator: DDP would wait for its gradient
         parameter.requires_grad_(False)
-    vars(model)["save_pretrained"] = partial(_save_whole, model)
+    vars(model)["save_pretrained"] = partial(_save_whole, model, [])
     return model
 
 
@@ -82,8 +84,16 @@ def _towers_for(lm: Any, model: str | os.PathLike[str], revision: str | None) ->
 _RESTORE = "Call mmproj.restore_tower(lm, MODEL) with the checkpoint that it came from, and then save"
 
 
-def _save_whole(lm: Any, *args: Any, **named: Any) -> Any:
-    stand_ins, towers = _dropped(lm), _towers_for(lm, lm.name_or_path, getattr(lm.config, "_commit_hash", None))
+def _save_whole(
+    lm: Any, last_saved: list[Path], save_directory: str | os.PathLike[str], *args: Any, **named: Any
+) -> None:
+    try:
+        towers = _towers_for(lm, lm.name_or_path, getattr(lm.config, "_commit_hash", None))
+    except CheckpointError:  # a trainer that keeps only its latest checkpoints may have deleted that one
+        if not last_saved:
+            raise
+        towers = _towers_for(lm, last_saved[0], None)
+    stand_ins = _dropped(lm)
     try:
         for name, tower in towers.items():
             setattr(lm.base_model, name, tower)
@@ -92,7 +102,8 @@ def _save_whole(lm: Any, *args: Any, **named: Any) -> Any:
                     **named["state_dict"],
                     **tower.state_dict(prefix=f"{lm.base_model_prefix}.{name}."),
                 }
-        return type(lm).save_pretrained(lm, *args, **named)
+        type(lm).save_pretrained(lm, save_directory, *args, **named)
+        last_saved[:] = [Path(save_directory).absolute()]
     finally:
         for name, stand_in in stand_ins.items():
             setattr(lm.base_model, name, stand_in)
