@@ -1,6 +1,7 @@
 """Prompts for models as trainers and servers hold them: adapted, replicated, offloaded, and generating in every way."""
 
 import copy
+import json
 import shutil
 from unittest.mock import Mock
 
@@ -186,6 +187,17 @@ def test_saving_goes_on_once_the_first_checkpoint_is_deleted(tiny, tmp_path):
         shutil.rmtree(tmp_path / str(step - 1))
     saved = load_file(tmp_path / "3/model.safetensors")
     assert saved.keys() == wanted.keys() and all(saved[key].equal(wanted[key]) for key in wanted)
+
+
+def test_a_quantised_model_is_saved_with_its_tower_listed_as_floats(lm, tmp_path):
+    model = copy.deepcopy(lm("llava-odd"))
+    model.config.quantization_config = given = tf.BitsAndBytesConfig(
+        load_in_4bit=True, llm_int8_skip_modules=["lm_head"]
+    )
+    model.save_pretrained(tmp_path)
+    spared = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["llm_int8_skip_modules"]
+    assert spared == ["lm_head", "model.multi_modal_projector", "model.vision_tower"]
+    assert given.llm_int8_skip_modules == ["lm_head"]
 
 
 def test_under_zero_3_one_rank_reads_the_tower_alone(tiny, lm, tmp_path):

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -58,7 +58,9 @@ def restore_tower[ModelT: nn.Module](lm: ModelT, model: str | os.PathLike[str], 
     Raises:
         CheckpointError: If that cannot be read, or holds other weights than were dropped.
     """
-    for name, tower in _towers_for(lm, model, revision).items():
+    towers = _towers_for(lm, model, revision)
+    _list_as_unquantised(lm, towers)
+    for name, tower in towers.items():
         setattr(lm.base_model, name, tower.to(input_device(lm)))
         for parameter in lm.base_model.parameters(recurse=False):  # type: ignore[union-attr]
             parameter.requires_grad_(True)
@@ -81,6 +83,15 @@ def _towers_for(lm: Any, model: str | os.PathLike[str], revision: str | None) ->
     return {name: copy.deepcopy(towers[name]) for name in _dropped(lm)}  # or they would be views of its file
 
 
+def _list_as_unquantised(lm: Any, towers: Iterable[str]) -> None:
+    """A tower comes back in floats. Unless a quantised model's config says so, what it saves does not load."""
+    settings = copy.copy(getattr(lm.config, "quantization_config", None))
+    for field in filter(partial(hasattr, settings), ("llm_int8_skip_modules", "modules_to_not_convert")):
+        spared = getattr(settings, field) or lm.hf_quantizer.modules_to_not_convert or ()
+        setattr(settings, field, sorted({*spared, *(f"{lm.base_model_prefix}.{name}" for name in towers)}))
+        lm.config.quantization_config = settings
+
+
 _RESTORE = "Call mmproj.restore_tower(lm, MODEL) with the checkpoint that it came from, and then save"
 
 
@@ -93,6 +104,7 @@ def _save_whole(
         if not last_saved:
             raise
         towers = _towers_for(lm, last_saved[0], None)
+    _list_as_unquantised(lm, towers)
     stand_ins = _dropped(lm)
     try:
         for name, tower in towers.items():
