@@ -1,8 +1,11 @@
 """Images as people save them."""
 
+import gzip
 import io
 import os
 import struct
+import tarfile
+import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +16,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
+from starlette.datastructures import UploadFile
 
 from mmproj import MediaError, load_image
 from mmproj.media.image.pillow_limit import our_limit
@@ -275,6 +279,43 @@ def test_bad_input_names_its_cause(source, cause):
 def test_in_a_list_the_error_says_which_item(front):
     with pytest.raises(MediaError, match=r"item 2 \(gone.png\): missing"):
         front("llava-odd").encode_image([RGB, RGB, "gone.png", RGB])
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "BMP", "TIFF", "GIF"])
+def test_an_archives_member_is_a_file(tmp_path, format):
+    (tmp_path / "a").write_bytes(data := saved(np.zeros((300, 300, 3), np.uint8) + RGB[0, 0], format))
+    (tmp_path / "a.gz").write_bytes(gzip.compress(data))
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        tar.add(tmp_path / "a", "a")
+    for mode in ("r", "r|"):
+        with tarfile.open(tmp_path / "a.tar", mode) as tar:
+            assert np.array_equal(load_image(tar.extractfile(tar.next())), load_image(data))
+    with gzip.open(tmp_path / "a.gz") as file:
+        assert np.array_equal(load_image(file), load_image(data))
+
+
+def test_the_members_of_one_tar_are_read_in_turn(front):
+    class Slow(io.BytesIO):
+        def read(self, count=-1):
+            time.sleep(0.002)  # so that another thread's seek comes between this one's seek and its read
+            return super().read(count)
+
+    pictures, content = [np.roll(photo(40, 40), number, 0) for number in range(8)], Slow()
+    with tarfile.open(fileobj=content, mode="w") as tar:
+        for data in (saved(picture, "BMP") for picture in pictures):
+            member = tarfile.TarInfo("a")
+            member.size = len(data)
+            tar.addfile(member, io.BytesIO(data))
+    content.seek(0)
+    with tarfile.open(fileobj=content) as tar:
+        found = front("llava-odd").encode_image(list(map(tar.extractfile, tar)))
+    pairs = zip(found, front("llava-odd").encode_image(pictures), strict=True)
+    assert all(torch.allclose(a.tensor, b.tensor, atol=1e-4) for a, b in pairs)
+
+
+def test_an_upload_that_must_be_awaited_is_refused():
+    with pytest.raises(MediaError, match="await"):
+        load_image(UploadFile(io.BytesIO(saved(RGB, "PNG"))))
 
 
 def test_a_list_may_name_one_open_file_many_times(front):

@@ -1,7 +1,9 @@
 """What all media share: opening a source, and naming it in errors."""
 
+import inspect
 import io
 import os
+import tarfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +19,25 @@ _locks = [threading.RLock() for _ in range(61)]
 
 
 def lock_for(source: object) -> threading.RLock:
-    """An open file or a lazy image has one read position, and a list may name it twice."""
-    return _locks[id(source) % len(_locks)]
+    """An open file or a lazy image has one read position, and a list may name it twice. A tar's members share one."""
+    owner = source.raw.fileobj if isinstance(source, tarfile.ExFileObject) else source  # type: ignore[attr-defined]
+    return _locks[id(owner) % len(_locks)]
 
 
 def is_file(source: object) -> bool:
     return isinstance(source, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(source, "read")
+
+
+def on_disk(file: object) -> io.FileIO | None:
+    """The unbuffered file behind an open one, if it holds the very same bytes."""
+    return raw if isinstance(raw := getattr(file, "raw", None), io.FileIO) else None
+
+
+def is_seekable(file: Any) -> bool:
+    try:
+        return bool(file.seekable())
+    except AttributeError:  # it lacks the method, or wraps a stream that does, as a streamed tar's members do
+        return False
 
 
 def name_of(source: object) -> str:
@@ -56,10 +71,12 @@ def opened(source: Any) -> Iterator[IO[bytes]]:
                 file = stack.enter_context(Path(source).expanduser().open("rb"))
             elif isinstance(source, io.TextIOBase):
                 raise MediaError("the file is open as text; open it with 'rb'")
+            elif inspect.iscoroutinefunction(source.read):
+                raise MediaError("it is read by awaiting; give the bytes that `await file.read()` returns")
             else:
                 stack.enter_context(lock_for(source))
                 file = source
-            if not (hasattr(file, "seekable") and file.seekable()):
+            if not is_seekable(file):
                 file = io.BytesIO(file.read())
             file.seek(0)
             if not file.read(1):

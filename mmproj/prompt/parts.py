@@ -14,7 +14,7 @@ from mmproj.errors import PromptError
 from mmproj.media.cells import decoder_of, source_in
 from mmproj.media.kinds import choose_kind
 from mmproj.media.parts import Page, TimeRange
-from mmproj.media.source import blaming, name_of, opened
+from mmproj.media.source import blaming, is_seekable, name_of, opened
 from mmproj.media.video.reading import Sampled
 from mmproj.prompt.access import Access
 from mmproj.spec.config import Modality
@@ -132,7 +132,7 @@ def source_of(modality: Modality, value: Any, place: str, access: Access, is_bas
         value = value.get("bytes" if is_base64 else "path")
     if isinstance(value, str):
         return access.resolve(value, place, is_base64)
-    if hasattr(value, "read") and not getattr(value, "seekable", bool)():  # its header is read first, and then all
+    if hasattr(value, "read") and not is_seekable(value):  # its header is read first, and then all
         with blaming(place), opened(value) as file:
             return file.read()
     if value is None:

@@ -1,6 +1,5 @@
 """Opening a sound file with the library that reads it best: libsndfile where it can be trusted, or else FFmpeg."""
 
-import io
 import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -13,7 +12,7 @@ import soundfile
 from numpy.typing import NDArray
 
 from mmproj.errors import MediaError
-from mmproj.media.source import Nameless
+from mmproj.media.source import Nameless, on_disk
 
 MAX_HOURS = 24
 BLOCK = 1 << 16
@@ -78,8 +77,8 @@ def _is_whole(file: IO[bytes], seconds: float) -> bool:
 @contextmanager
 def _libsndfile(file: IO[bytes]) -> Iterator[soundfile.SoundFile]:
     """A file on disk is read by its descriptor, which spares a Python call for every few kilobytes."""
-    raw = getattr(file, "raw", None)
-    place = raw if isinstance(raw, io.FileIO) else file
+    raw = on_disk(file)
+    place = raw or file
     before = place.tell()
     place.seek(0)
     try:

@@ -1,6 +1,7 @@
 """Image files and objects as upright pixels."""
 
 import importlib
+import io
 import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +18,7 @@ from mmproj.media.image.pdf import PdfImage, is_pdf
 from mmproj.media.image.pillow_limit import our_limit, unlimit_avif
 from mmproj.media.image.pixels import Pixels, canvas, channels_last, check_size, of_array, of_image, rgb, turned
 from mmproj.media.parts import Page
-from mmproj.media.source import File, blaming, is_file, lock_for, name_of, opened
+from mmproj.media.source import File, blaming, is_file, lock_for, name_of, on_disk, opened
 from mmproj.plumbing.threads import reserve
 
 Size = tuple[int, int]
@@ -152,6 +153,8 @@ def open_image(file: IO[bytes]) -> ImageFile.ImageFile:
     for decode, accepts in _decoders():
         if accepts is None or accepts(start) is True:
             file.seek(0)
+            # Pillow asks a file's descriptor for its length. An archive's member has none, or has the archive's.
+            file = file if isinstance(file, io.BytesIO) or on_disk(file) else io.BytesIO(file.read())
             try:
                 return decode(file, "")
             except SyntaxError as error:  # AVIF and HEIC claim the same start
