@@ -1,6 +1,8 @@
 """Videos as people save them."""
 
 import io
+from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -109,6 +111,10 @@ def test_a_truncated_file_is_refused(format, options):
         load_video(data[: len(data) * 3 // 5])
 
 
+def test_a_frame_rate_may_be_a_fraction_as_pyav_gives_it():
+    assert load_video((FRAMES, Fraction(30_000, 1001))).times == load_video((FRAMES, 30_000 / 1001)).times
+
+
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
@@ -117,6 +123,8 @@ def test_a_truncated_file_is_refused(format, options):
         (b"<html>404</html>", "not a video"),
         (encoded_audio(chord(48_000), 48_000, "ipod", "aac"), "no picture track"),
         (FRAMES, r"\(frames, frames_per_second\)"),
+        ((iter(FRAMES), 2), "with a list of at least one"),
+        (SimpleNamespace(read=lambda: (True, FRAMES[0])), "reading it gives a tuple"),
         (([FRAMES[0], FRAMES[1, :9]], 2), "frame 1 differs in size"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

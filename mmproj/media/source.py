@@ -77,9 +77,9 @@ def opened(source: Any) -> Iterator[IO[bytes]]:
                 stack.enter_context(lock_for(source))
                 file = source
             if not is_seekable(file):
-                file = io.BytesIO(file.read())
+                file = io.BytesIO(_as_bytes(file.read()))
             file.seek(0)
-            if not file.read(1):
+            if not _as_bytes(file.read(1)):
                 raise MediaError("empty file")
             file.seek(0)
         except FileNotFoundError as error:
@@ -89,6 +89,13 @@ def opened(source: Any) -> Iterator[IO[bytes]]:
         except (OSError, ValueError) as error:
             raise MediaError(f"it cannot be read: {getattr(error, 'strerror', None) or error}") from error
         yield file
+
+
+def _as_bytes(content: object) -> bytes:
+    """Decoders such as OpenCV's have a `read` too."""
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise MediaError(f"reading it gives a {type(content).__name__}; give its path, or a file opened with 'rb'")
+    return content  # type: ignore[return-value]
 
 
 class Nameless:

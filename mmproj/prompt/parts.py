@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,6 @@ def source_of(modality: Modality, value: Any, place: str, access: Access, is_bas
 
 def _frames(value: Any) -> tuple[Any, float | None] | None:
     """From (frames, rate), or from frames alone."""
-    if isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[1], int | float | np.number):
+    if isinstance(value, list | tuple) and len(value) == 2 and isinstance(value[1], Real):
         return value[0], value[1]  # type: ignore[return-value]
     return (value, None) if isinstance(value, list | tuple | np.ndarray | torch.Tensor) else None

@@ -3,6 +3,8 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from numbers import Real
+from operator import length_hint
 from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -57,9 +59,10 @@ class OpenVideo(Protocol):
 class _Stills:
     """A caller's own frames."""
 
-    def __init__(self, frames: Sequence[ImageSource], rate: float) -> None:
-        if not isinstance(rate, int | float | np.number) or not 1e-6 <= rate <= 1e6 or not len(frames):
-            raise MediaError("frames in memory are given as (frames, frames_per_second), with at least one frame")
+    def __init__(self, frames: Sequence[ImageSource], given_rate: object) -> None:
+        rate = float(given_rate) if isinstance(given_rate, Real) else 0.0
+        if not 1e-6 <= rate <= 1e6 or not hasattr(frames, "__getitem__") or not length_hint(frames):
+            raise MediaError("frames in memory are given as (frames, frames_per_second), with a list of at least one")
         self._frames, self.size = frames, image_size(frames[0])
         self.times, self.duration = [number / rate for number in range(len(frames))], len(frames) / rate
 
