@@ -166,7 +166,7 @@ def test_one_ranks_share_of_a_tower_is_not_taken_for_other_weights(front, stock)
     assert front("gemma4").tower.check(model) == whole - 1
 
 
-@pytest.mark.parametrize("name", ["llava-odd", "smolvlm", "gemma4", "qwen3_vl", "voxtral"])
+@pytest.mark.parametrize("name", ["llava-odd", "smolvlm", "gemma4", "qwen3_vl", "voxtral", "llama4"])
 def test_a_model_without_its_tower_saves_a_whole_checkpoint(tiny, lm, tmp_path, name):
     model, wanted = copy.deepcopy(lm(name)), load_file(tiny(name) / "model.safetensors")
     for folder, state in ((tmp_path / "own", None), (tmp_path / "gathered", model.state_dict())):
@@ -198,6 +198,13 @@ def test_a_quantised_model_is_saved_with_its_tower_listed_as_floats(lm, tmp_path
     spared = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["llm_int8_skip_modules"]
     assert spared == ["lm_head", "model.multi_modal_projector", "model.vision_tower"]
     assert given.llm_int8_skip_modules == ["lm_head"]
+
+
+def test_a_classifier_with_a_new_head_saves_without_its_tower(tiny, tmp_path):
+    whole = tf.AutoModelForSequenceClassification.from_pretrained(tiny("gemma3-odd"))
+    mmproj.drop_tower(copy.deepcopy(whole)).save_pretrained(tmp_path)
+    saved = tf.AutoModelForSequenceClassification.from_pretrained(tmp_path).state_dict()
+    assert all(saved[key].equal(wanted) for key, wanted in whole.state_dict().items())
 
 
 def test_under_zero_3_one_rank_reads_the_tower_alone(tiny, lm, tmp_path):

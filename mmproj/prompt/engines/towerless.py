@@ -14,7 +14,7 @@ from torch import nn
 from mmproj.errors import CheckpointError, PromptError
 from mmproj.prompt.towers import Dropped, input_device
 
-_LM_PARTS = ("language_model", "text_model", "decoder", "lm_head")
+_LM_PARTS = ("language_model", "text_model", "decoder", "lm_head", "score")
 _BY_LAYER = ("mlp_layer_types", "indexer_types")
 
 
@@ -72,6 +72,11 @@ def _dropped(lm: Any) -> dict[str, Dropped]:
     return {name: child for name, child in lm.base_model.named_children() if isinstance(child, Dropped)}
 
 
+def _path(lm: Any, tower: str) -> str:
+    """The tower's name within the whole model."""
+    return tower if lm.base_model is lm else f"{lm.base_model_prefix}.{tower}"
+
+
 def _towers_for(lm: Any, model: str | os.PathLike[str], revision: str | None) -> dict[str, nn.Module]:
     kind = next(each for each in type(lm).__mro__ if each.__module__.startswith("transformers."))  # FSDP subclasses it
     try:
@@ -88,7 +93,7 @@ def _list_as_unquantised(lm: Any, towers: Iterable[str]) -> None:
     settings = copy.copy(getattr(lm.config, "quantization_config", None))
     for field in filter(partial(hasattr, settings), ("llm_int8_skip_modules", "modules_to_not_convert")):
         spared = getattr(settings, field) or lm.hf_quantizer.modules_to_not_convert or ()
-        setattr(settings, field, sorted({*spared, *(f"{lm.base_model_prefix}.{name}" for name in towers)}))
+        setattr(settings, field, sorted({*spared, *(_path(lm, name) for name in towers)}))
         lm.config.quantization_config = settings
 
 
@@ -110,10 +115,7 @@ def _save_whole(
         for name, tower in towers.items():
             setattr(lm.base_model, name, tower)
             if named.get("state_dict"):  # a sharded trainer gathers its own
-                named["state_dict"] = {
-                    **named["state_dict"],
-                    **tower.state_dict(prefix=f"{lm.base_model_prefix}.{name}."),
-                }
+                named["state_dict"] = {**named["state_dict"], **tower.state_dict(prefix=f"{_path(lm, name)}.")}
         type(lm).save_pretrained(lm, save_directory, *args, **named)
         last_saved[:] = [Path(save_directory).absolute()]
     finally:
