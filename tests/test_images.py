@@ -16,7 +16,6 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
-from starlette.datastructures import UploadFile
 
 from mmproj import MediaError, load_image
 from mmproj.media.image.pillow_limit import our_limit
@@ -314,8 +313,12 @@ def test_the_members_of_one_tar_are_read_in_turn(front):
 
 
 def test_an_upload_that_must_be_awaited_is_refused():
+    class Upload:
+        async def read(self):
+            return saved(RGB, "PNG")
+
     with pytest.raises(MediaError, match="await"):
-        load_image(UploadFile(io.BytesIO(saved(RGB, "PNG"))))
+        load_image(Upload())
 
 
 def test_a_list_may_name_one_open_file_many_times(front):

@@ -118,7 +118,7 @@ def _as_it_is_now(row: Any) -> Row:
     def copied(leaf: Any) -> Any:
         if isinstance(leaf, Image.Image):  # it stays one, since that marks its column as pictures
             return Image.fromarray(snapshot(leaf))
-        return leaf if isinstance(leaf, os.PathLike) else snapshot(leaf)
+        return leaf if isinstance(leaf, os.PathLike | tuple) else snapshot(leaf)
 
     if not isinstance(row, Mapping):
         return MediaError(f"a row must be a dict, not a {type(row).__name__}")

@@ -43,9 +43,8 @@ def for_template(value: Any, name: str) -> Any:
             return repacked(leaf.tolist(), checked)
         if isinstance(leaf, Number | date | UUID):
             return leaf
-        advice = ". A tool is a JSON schema; transformers.utils.get_json_schema makes one of a function" * callable(
-            leaf
-        )
-        raise PromptError(f"{name} must hold only dicts, lists, text and numbers, not a {type(leaf).__name__}{advice}")
+        if callable(leaf) and name == "tools":
+            raise PromptError("tools must be JSON schemas; transformers.utils.get_json_schema makes one of a function")
+        raise PromptError(f"{name} must hold only dicts, lists, text and numbers, not a {type(leaf).__name__}")
 
     return repacked(value, checked)

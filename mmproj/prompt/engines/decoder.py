@@ -36,11 +36,10 @@ def decoder_keywords(wrapper: Any, clips: Sequence[Embedding], model_type: str, 
             )
     tower.check(model)
     rows = torch.cat([clip.tensor.to(input_device(model), model.dtype) for clip in clips])
+    heard = torch.cat(list(map(_heard, clips))).to(rows.device)
     return {
         "encoder_outputs": BaseModelOutput(rows.unflatten(0, (-1, window))),
-        "attention_mask": torch.cat([_heard(clip) for clip in clips])
-        .unflatten(0, (-1, window * _FRAMES_A_ROW))
-        .to(rows.device),
+        "attention_mask": heard.unflatten(0, (-1, window * _FRAMES_A_ROW)),
         "monitor_progress": _refuse_a_second_pass,
     }
 
