@@ -277,8 +277,10 @@ def test_rows_are_left_out_if_their_file_is_written_again_between_them(precomput
     def rows():
         for number in range(2):
             Image.fromarray(picture(number)).save(folder / "latest.png")
+            (folder / "photos/0.png").chmod(0o600 + 0o40 * number)
             yield {"messages": chat("What?"), "image": folder / "latest.png"}
-            for other in range(100):  # enough for the job to be done with the file
+            yield {"messages": chat("What?"), "image": folder / "photos/0.png"}
+            for other in range(99):  # enough for the job to be done with the file
                 yield {"messages": chat("What?"), "image": np.full((8, 8, 3), other, np.uint8)}
         yield "no row"
 

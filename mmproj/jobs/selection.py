@@ -101,7 +101,8 @@ def once_each(inputs: Iterable[Input]) -> Iterator[Input]:
         seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY, file BLOB) WITHOUT ROWID")
         for each in inputs:
             path = bytes(each.source) if isinstance(each.source, Path) else b""
-            file = path + str(each.stamp).encode()
+            # Rows may name a file hours apart, and a backup or a chmod in between moves its time of change.
+            file = path + str(each.stamp and each.stamp.split(":")[: 2 if each.modality else None]).encode()
             is_end = each.source is None and not each.failure
             if is_end or seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (each.key, file)).rowcount:
                 yield each
