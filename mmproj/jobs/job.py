@@ -20,7 +20,7 @@ from mmproj.jobs.selection import Selection
 from mmproj.media.digests import digested
 from mmproj.media.kinds import kinds_of
 from mmproj.media.parts import Page
-from mmproj.plumbing.files import stamp_of
+from mmproj.plumbing.files import size_and_time, stamp_of
 from mmproj.plumbing.threads import ahead
 from mmproj.spec.config import Modality
 from mmproj.store.index import Index
@@ -275,4 +275,4 @@ def _was_rewritten(each: Input, known: Entry) -> bool:
     """Whether a file is there, with another size or time than it had. Media in memory always may have changed."""
     if each.stamp is None:
         return not isinstance(each.source, Path | None)
-    return each.stamp.split(":")[:2] != (known.stamp or "").split(":")[:2]
+    return size_and_time(each.stamp) != size_and_time(known.stamp)

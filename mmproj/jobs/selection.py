@@ -17,6 +17,7 @@ from mmproj.jobs.inputs import CHANGED, Input, repeated
 from mmproj.media.image.pdf import is_pdf
 from mmproj.media.kinds import OtherKind, choose_kind, named_like_media, starts_like_media
 from mmproj.media.source import opened
+from mmproj.plumbing.files import size_and_time
 from mmproj.spec.config import Modality
 from mmproj.store.keys import NAMED
 from mmproj.store.shard import Entry
@@ -101,8 +102,8 @@ def once_each(inputs: Iterable[Input]) -> Iterator[Input]:
         seen.execute("CREATE TABLE seen (key TEXT PRIMARY KEY, file BLOB) WITHOUT ROWID")
         for each in inputs:
             path = bytes(each.source) if isinstance(each.source, Path) else b""
-            # Rows may name a file hours apart, and a backup or a chmod in between moves its time of change.
-            file = path + str(each.stamp and each.stamp.split(":")[: 2 if each.modality else None]).encode()
+            stamp = size_and_time(each.stamp) if each.modality else each.stamp  # rows may name a file hours apart
+            file = path + str(stamp).encode()
             is_end = each.source is None and not each.failure
             if is_end or seen.execute("INSERT OR IGNORE INTO seen VALUES (?, ?)", (each.key, file)).rowcount:
                 yield each

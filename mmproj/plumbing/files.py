@@ -79,6 +79,11 @@ def stamp_of(path: Path) -> str | None:
     return f"{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
+def size_and_time(stamp: str | None) -> str:
+    """The part of a stamp that writing moves, and that a backup or a chmod does not."""
+    return ":".join((stamp or "").split(":")[:2])
+
+
 def safetensors_preamble(tensors: Mapping[str, Any]) -> bytes:
     """The start of a safetensors file, for writing its data as it comes."""
     header = json.dumps(tensors).encode()
