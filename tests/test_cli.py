@@ -123,6 +123,17 @@ def test_embed_takes_a_data_set(run, tiny, tmp_path):
         assert list(datasets.Dataset.from_file(json.loads(said)["rows"])["row_number"]) == [0, 2, 3]
 
 
+def test_a_saved_data_set_gives_its_own_rows_and_not_those_that_map_cached(run, tiny, tmp_path):
+    write_pictures(tmp_path, 2)
+    rows = datasets.Dataset.from_dict({"image": [str(tmp_path / f"{number}.png") for number in range(2)]})
+    datasets.DatasetDict(train=rows, test=rows.select([1])).save_to_disk(saved := tmp_path / "saved")
+    datasets.load_from_disk(saved).map(lambda row: row)
+    job = "embed", tiny("llava-odd"), "--out", tmp_path / "out", "--json", "--dataset"
+    for words, count in ([saved], 2), ([saved, "--split", "test"], 1), ([saved / "test"], 1):
+        assert len(datasets.Dataset.from_file(json.loads(run(*job, *words)[1])["rows"])) == count
+    assert len(mmproj.precompute(tiny("llava-odd"), saved / "train", tmp_path / "out")) == 2
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [

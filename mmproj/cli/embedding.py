@@ -13,7 +13,7 @@ from mmproj.cli.stores import failure_lines
 from mmproj.jobs.data_sets import DataSet
 from mmproj.jobs.job import BATCH_TOKENS
 from mmproj.jobs.precomputing import precomputed
-from mmproj.jobs.tables import is_data_set, library
+from mmproj.jobs.tables import is_data_set, library, saved_in
 from mmproj.spec.config import Modality
 
 
@@ -32,7 +32,7 @@ def declare(commands: Commands) -> None:
     sub.add_argument("--dry-run", action="store_true", help="only count the tokens and the disk that are left to do")
 
     rows = sub.add_argument_group("data sets")
-    rows.add_argument("--dataset", metavar="NAME", help="stream this one, as datasets.load_dataset names it")
+    rows.add_argument("--dataset", metavar="NAME", help="a name for load_dataset, or a folder of save_to_disk")
     rows.add_argument("--subset", metavar="NAME", help="its configuration")
     rows.add_argument("--split", metavar="NAME", help="by default, train")
     rows.add_argument("--root", metavar="DIR", help="where its paths count from; by default, its file's folder")
@@ -94,13 +94,19 @@ def _inputs(args: Args) -> tuple[Any, tuple[Any, ...] | None]:
     columns = defaultdict[str, list[str]](list)
     for role, name in args.column:
         columns[role] += [name] if name else []
-    return args.inputs or _streamed(args), (args.root, columns, args.fetch)
+    return args.inputs or _data_set(args), (args.root, columns, args.fetch)
 
 
-def _streamed(args: Args) -> Any:
-    datasets = library()
+def _data_set(args: Args) -> Any:
+    """`load_dataset` would open a saved folder too, but would add the rows that `map` has cached in it."""
+    split = args.split or "train"
+    if (saved := saved_in(args.dataset)) is not None:
+        splits = saved if isinstance(saved, dict) else {"train": saved}
+        if args.subset or split not in splits:
+            args.parser.error(f"{args.dataset} has no subsets, and no split but {', '.join(splits)}")
+        return splits[split]
     try:
-        return datasets.load_dataset(args.dataset, args.subset, split=args.split or "train", streaming=True)
+        return library().load_dataset(args.dataset, args.subset, split=split, streaming=True)
     except (OSError, ValueError, RuntimeError) as error:
         raise mmproj.MediaError(f"the data set {args.dataset} cannot be opened: {error}") from error
 
@@ -120,5 +126,5 @@ def _dry_run(args: Args, inputs: Any, options: dict[str, Any]) -> Exit:
 
 def _status(good: int, bad: int, may_be_empty: bool) -> Exit:
     if not good and not bad and not may_be_empty:
-        raise mmproj.MediaError("the inputs hold no media")
+        raise mmproj.MediaError("the inputs hold no media; for a data set's folder, use --dataset")
     return Exit.SUCCESS if not bad else Exit.PARTIAL if good else Exit.FAILURE

@@ -50,7 +50,8 @@ def precompute(
 
     Args:
         model: A Hub id, a folder or a loaded front end.
-        data: A `datasets.Dataset`, streaming or not; a list or iterator of rows; or Parquet, JSON or JSON Lines files.
+        data: A `datasets.Dataset`, streaming or not, or its folder from `save_to_disk`; a list or iterator of rows;
+            or Parquet, JSON or JSON Lines files.
         out: The store's folder.
         root: Where relative paths count from. By default the data file's folder, or else the working one.
         columns: Which columns hold the "messages", "prompt", "completion", "images", "audios" or "videos", where their

@@ -21,6 +21,7 @@ Row = Mapping[str, Any] | MediaError
 """An error stands in the place of a row that cannot be parsed."""
 
 _DATA_FILE = re.compile(r"\.(parquet|(json|jsonl|ndjson)(\.gz)?)$", re.IGNORECASE)
+_SAVED = ("state.json", "dataset_info.json"), ("dataset_dict.json",)
 _TYPES: dict[str, Modality] = {"Image": "image", "Pdf": "image", "Audio": "audio", "Video": "video"}
 _BATCH_ROWS = 16
 
@@ -60,11 +61,24 @@ def is_data_set(data: Any) -> bool:
     return bool(files) and all(isinstance(each, str | os.PathLike) and _DATA_FILE.search(str(each)) for each in files)
 
 
+def saved_in(folder: str | os.PathLike[str]) -> Any:
+    """The data set, or the splits, that `save_to_disk` wrote there. None for any other path."""
+    path = Path(os.path.expanduser(folder))  # noqa: PTH111
+    if not any(all(os.path.isfile(path / name) for name in names) for names in _SAVED):  # noqa: PTH113
+        return None
+    (data,) = _naming(path, map(library().load_from_disk, [str(path)]))
+    return data
+
+
 def tables_of(data: Any) -> list[Table]:
     datasets = library()
+    if isinstance(data, str | os.PathLike) and (saved := saved_in(data)) is not None:
+        data = saved
     if isinstance(data, datasets.DatasetDict | datasets.IterableDatasetDict):
         splits = ", ".join(map(str, data))
-        raise ConfigError(f'the data set has the splits {splits}; give one at a time, as in data["train"]')
+        raise ConfigError(
+            f'the data set has the splits {splits}; give one at a time, as in data["train"] or FOLDER/train'
+        )
     if isinstance(data, datasets.Dataset) and data.format["type"] != "custom":
         batches = data.with_format("arrow").iter(_BATCH_ROWS)
         return [Table("data set", _rows_in(batches, data.features), None, data.features)]
@@ -83,8 +97,8 @@ def tables_of(data: Any) -> list[Table]:
         return [Table("data set", data)]
     shown = repr(str(data)[:100]) if isinstance(data, str | os.PathLike) else f"a {type(data).__name__}"
     raise ConfigError(
-        "give a datasets.Dataset, a list or an iterator of rows, or the paths of .parquet, .json or .jsonl files, "
-        f"not {shown}; for a name on the Hub, "
+        "give a datasets.Dataset or its folder from save_to_disk, a list or an iterator of rows, "
+        f"or the paths of .parquet, .json or .jsonl files, not {shown}; for a name on the Hub, "
         "call datasets.load_dataset first, and for a DataFrame, its to_dict('records')"
     )
 
