@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 from torch.utils.data import DataLoader
 
@@ -87,6 +88,13 @@ def test_pairs_from_python(front, tmp_path, out):
     assert (summary.encoded, summary.duplicates, set(store.failures)) == (4, 2, {"none", "0 (again)"})
     assert torch.equal(store[0].tensor, store["path"].tensor)
     assert mmproj.embed(ours, pairs, out).unchanged == 6
+
+
+def test_a_key_can_be_found_again(front, out):
+    mmproj.embed(front("llava-odd"), zip(torch.arange(2), map(picture, range(2)), strict=True), out)
+    assert list(store := mmproj.open_store(out)) == ["0", "1"] and torch.tensor(1) in store
+    with pytest.raises(mmproj.MediaError, match="a key and then its media"):
+        mmproj.embed(front("llava-odd"), [(Image.fromarray(picture(0)), "cat")], out)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from mmproj.media.image.reading import ManyPages
 from mmproj.media.kinds import named_like_media
 from mmproj.plumbing.files import stamp_of
 from mmproj.spec.config import Modality
-from mmproj.store.keys import key_text, page_key
+from mmproj.store.keys import key_text, lasting_key, page_key
 
 ABSENT = "it is None"
 CHANGED = "it changed while the job was reading it"
@@ -69,8 +69,9 @@ def listed(inputs: Any, out: Path | None = None) -> Iterator[Input]:
             for named in _lines(path) if path.suffix.lower() in _LISTS and path.is_file() else [path]:
                 yield from _walk(named, named is not path, frozenset([out.resolve()] if out else []))
         elif is_pair:
+            key = lasting_key(each[0])
             try:
-                paired = _paired(key := key_text(each[0]), each[1], is_lazy)
+                paired = _paired(key, each[1], is_lazy)
             except ManyPages as error:
                 first_page = each[1], Input(key, snapshot(each[1].copy())), Input(key, failure=str(error))
                 continue

@@ -4,17 +4,31 @@ import os
 import re
 from pathlib import Path
 
+from torch import Tensor
+
+from mmproj.errors import MediaError
+
 Key = str | int | os.PathLike[str]
 
 NAMED = ":named"
 """Ends the stamp of a file whose key is a name that the caller gave it, and not its path."""
 _PART = re.compile(r"(#(page=\d+|image|audio|video|among-several))+$")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>")
 
 
 def key_text(key: Key) -> str:
-    """A file name that is not valid Unicode is written with escapes."""
+    """A file name that is not valid Unicode is written with escapes. A DataLoader gives numbers as tensors."""
+    if isinstance(key, Tensor) and not key.ndim:
+        return str(key.item())
     text = os.fsencode(key).decode(errors="surrogateescape") if isinstance(key, os.PathLike) else str(key)
     return text.encode(errors="backslashreplace").decode()
+
+
+def lasting_key(key: Key) -> str:
+    """The text of a caller's key, by which it must be found again in another process."""
+    if not isinstance(key, str | os.PathLike) and _ADDRESS.search(str(key)):
+        raise MediaError(f"a pair is a key and then its media, and a key is text or a number, not {type(key).__name__}")
+    return key_text(key)
 
 
 def page_key(key: str, number: int) -> str:
