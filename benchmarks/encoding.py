@@ -1,5 +1,6 @@
 """From file to embedding, for every family and modality."""
 
+import math
 import re
 import statistics
 import time
@@ -46,6 +47,7 @@ CPU_CASES = [
     ("llava-1.5-7b-hf", "12 MP photo", {}),
     ("llava-v1.6-mistral-7b-hf", "web photo", {}),
     ("llava-onevision-qwen2-7b-ov-hf", "web photo", ONE_TILE),
+    ("llava-onevision-qwen2-7b-ov-hf", "2 s small video", {"video_num_frames": 2}),
     ("LFM2-VL-1.6B", "web photo", {}),
     ("Qwen2-VL-2B-Instruct", "6 thumbnails", {}),
     ("Qwen2-VL-2B-Instruct", "2 s small video", _EVERY_FRAME),
@@ -173,7 +175,7 @@ def _compare(case, label, names, args):
             )
             figures = (
                 f"{seconds * 1e3:.1f}",
-                f"{ratio:.2f}",
+                f"{ratio:.2f}" if math.isfinite(error) else "not the same work",
                 f"{error:.1e}",
                 megabytes[name],
                 f"{flops / seconds / best:.0%}",

@@ -40,7 +40,7 @@ def decoded(reference, modality, path, backend):
     if modality != "video":
         return read_audio(path) if modality == "audio" else path, {}
     processor = reference.stock("video").processor
-    samples = processor.do_sample_frames or reference.model.config.model_type == "smolvlm"
+    samples = processor.do_sample_frames or processor.num_frames  # some leave it to their caller to ask
     pick = (lambda metadata, **_: processor.sample_frames(metadata)) if samples else None
     frames, metadata = load_video(path, backend=backend, sample_indices_fn=pick)
     return frames, {"video_metadata": [metadata], "do_sample_frames": False}
