@@ -70,7 +70,7 @@ MORE_CASES = [
     ("Qwen2.5-Omni-7B", "6 thumbnails", {}),
     ("Qwen3-Omni-30B-A3B-Instruct", "28 s clip", {}),
     ("Qwen3-Omni-30B-A3B-Instruct", "6 thumbnails", {}),
-    ("Qwen3-Omni-30B-A3B-Instruct", "2 s small video", {"video_do_sample_frames": True}),
+    ("Qwen3-Omni-30B-A3B-Instruct", "2 s small video", {"video_do_sample_frames": True, "video_fps": 2}),
     ("EXAONE-4.5-33B", "web photo", {}),
     ("MiniCPM-V-4.6", "web photo", {}),
     ("MiniCPM-V-4.6", "2 s small video", {}),
