@@ -244,6 +244,8 @@ def test_whispers_decoder_takes_clips_of_any_length(tiny, front, stock):
         front("whisper").for_decoder(trimmed, model)
     with pytest.raises(mmproj.PromptError, match="use prepare"):
         front("whisper").for_decoder(embeddings, stock("qwen2_audio").model)
+    with pytest.raises(mmproj.PromptError, match="without its encoder"):
+        mmproj.drop_tower(model)
 
 
 @pytest.mark.hub

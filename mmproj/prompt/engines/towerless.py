@@ -34,6 +34,8 @@ def drop_tower[ModelT: nn.Module](model: ModelT) -> ModelT:
         lm = mmproj.drop_tower(AutoModelForImageTextToText.from_pretrained(name))
     """
     base: Any = model.base_model
+    if getattr(base.config, "is_encoder_decoder", False):
+        raise PromptError(f"{type(model).__name__} cannot generate without its encoder; keep it, and use for_decoder")
     children = dict(base.named_children())
     if not (towers := children.keys() - {"language_model", "text_model"}) < children.keys():
         raise PromptError(
