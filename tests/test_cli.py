@@ -123,6 +123,15 @@ def test_embed_takes_a_data_set(run, tiny, tmp_path):
         assert list(datasets.Dataset.from_file(json.loads(said)["rows"])["row_number"]) == [0, 2, 3]
 
 
+def test_paths_in_a_data_sets_folder_count_from_it(run, tiny, tmp_path, monkeypatch):
+    for folder in (tmp_path, tmp_path / "data"):
+        write_pictures(folder / "photos", 1)
+    (tmp_path / "data/train.jsonl").write_text('{"image": "photos/0.png"}')
+    monkeypatch.chdir(tmp_path)
+    assert run("embed", tiny("llava-odd"), "--dataset", "data", "--out", "out")[0] == 0
+    assert list(mmproj.open_store("out")) == [str(tmp_path / "data/photos/0.png")]
+
+
 def test_a_saved_data_set_gives_its_own_rows_and_not_those_that_map_cached(run, tiny, tmp_path):
     write_pictures(tmp_path, 2)
     rows = datasets.Dataset.from_dict({"image": [str(tmp_path / f"{number}.png") for number in range(2)]})
@@ -143,6 +152,7 @@ def test_a_saved_data_set_gives_its_own_rows_and_not_those_that_map_cached(run, 
         ("embed MODEL x --dtype bfloat", "did you mean bfloat16?"),
         ("embed MODEL x --dry-run -o do_image_spliting=0", "did you mean do_image_splitting?"),
         ("embed MODEL -o size=512 x --dry-run", """-o 'size={"longest_edge": 512}'"""),
+        ("embed MODEL --dataset pyproject.toml --dry-run", "give a file as INPUT"),
         ("embed MODEL x", "give --out DIR, or --dry-run"),
         ("embed MODEL x --dry-run --root y", "--root is for a data set"),
     ],

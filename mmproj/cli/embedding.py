@@ -1,5 +1,6 @@
 """`mmproj embed`: a job over files or a data set, and its dry run."""
 
+import os
 import shutil
 import sys
 import time
@@ -94,21 +95,26 @@ def _inputs(args: Args) -> tuple[Any, tuple[Any, ...] | None]:
     columns = defaultdict[str, list[str]](list)
     for role, name in args.column:
         columns[role] += [name] if name else []
-    return args.inputs or _data_set(args), (args.root, columns, args.fetch)
+    data, folder = (args.inputs, None) if args.inputs else _data_set(args)
+    return data, (args.root or folder, columns, args.fetch)
 
 
-def _data_set(args: Args) -> Any:
-    """`load_dataset` would open a saved folder too, but would add the rows that `map` has cached in it."""
+def _data_set(args: Args) -> tuple[Any, str | None]:
+    """What --dataset names, and the folder of its data files if they are on this machine."""
     split = args.split or "train"
+    if os.path.isfile(args.dataset):  # noqa: PTH113
+        args.parser.error("--dataset takes a name or a folder; give a file as INPUT")
+    # `load_dataset` would open a saved folder too, but would add the rows that `map` has cached in it.
     if (saved := saved_in(args.dataset)) is not None:
         splits = saved if isinstance(saved, dict) else {"train": saved}
         if args.subset or split not in splits:
             args.parser.error(f"{args.dataset} has no subsets, and no split but {', '.join(splits)}")
-        return splits[split]
+        return splits[split], None
     try:
-        return library().load_dataset(args.dataset, args.subset, split=split, streaming=True)
+        stream = library().load_dataset(args.dataset, args.subset, split=split, streaming=True)
     except (OSError, ValueError, RuntimeError) as error:
         raise mmproj.MediaError(f"the data set {args.dataset} cannot be opened: {error}") from error
+    return stream, args.dataset if os.path.isdir(args.dataset) else None  # noqa: PTH112
 
 
 def _dry_run(args: Args, inputs: Any, options: dict[str, Any]) -> Exit:
