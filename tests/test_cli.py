@@ -132,6 +132,18 @@ def test_paths_in_a_data_sets_folder_count_from_it(run, tiny, tmp_path, monkeypa
     assert list(mmproj.open_store("out")) == [str(tmp_path / "data/photos/0.png")]
 
 
+def test_a_subset_is_used_or_refused(run, tiny, tmp_path, capsys):
+    for name, count in ("a", 1), ("b", 2):
+        write_pictures(tmp_path / name, count)
+    job = ["embed", str(tiny("llava-odd")), "--dataset", str(tmp_path), "--dry-run", "--subset", "b"]
+    with pytest.raises(SystemExit):
+        cli.main(job)
+    assert "no subset but default" in capsys.readouterr().err
+    subsets = [{"config_name": name, "data_files": f"{name}/*"} for name in "ab"]
+    (tmp_path / "README.md").write_text(f"---\nconfigs: {json.dumps(subsets)}\n---\n")
+    assert run(*job)[1].startswith("2 items")
+
+
 def test_a_saved_data_set_gives_its_own_rows_and_not_those_that_map_cached(run, tiny, tmp_path):
     write_pictures(tmp_path, 2)
     rows = datasets.Dataset.from_dict({"image": [str(tmp_path / f"{number}.png") for number in range(2)]})

@@ -111,6 +111,9 @@ def _data_set(args: Args) -> tuple[Any, str | None]:
             args.parser.error(f"{args.dataset} has no subsets, and no split but {', '.join(splits)}")
         return splits[split], None
     try:
+        # A data set that declares no subsets would take any name, and give all its rows.
+        if args.subset and args.subset not in (subsets := library().get_dataset_config_names(args.dataset)):
+            args.parser.error(f"{args.dataset} has no subset but {', '.join(subsets)}")
         stream = library().load_dataset(args.dataset, args.subset, split=split, streaming=True)
     except (OSError, ValueError, RuntimeError) as error:
         raise mmproj.MediaError(f"the data set {args.dataset} cannot be opened: {error}") from error
